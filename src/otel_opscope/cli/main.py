@@ -13,12 +13,17 @@ from otel_opscope.report.layout import printable
 
 COMMANDS = {
     "demo": "generate text with a real model, and show where its time goes",
+    "run": "instrument a program and its child processes, with no change to its code",
+    "top": "watch a running process's tok/s and bricks in the terminal",
     "report": "show or convert a profile",
+    "diff": "say what changed between two profiles, brick by brick",
     "export": "send a profile over OTLP, print it for Prometheus, or follow it as it grows",
     "merge": "add up several profiles",
     "validate": "list what is inconsistent in a profile",
     "peaks": "measure this machine's roofs, and keep them for later runs",
     "shapes": "work out a roofline from shapes alone, for a model's config or an example graph",
+    "doctor": "check the set-up, and say how to mend what is wrong",
+    "stack": "write out the files of the Collector, Prometheus and Grafana stack",
 }
 _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 

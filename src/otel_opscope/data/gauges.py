@@ -1,6 +1,6 @@
 """What holds at this moment in a live process, and so has no place in a profile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from otel_opscope.data.profile import Peaks
 
@@ -14,3 +14,5 @@ class Gauges:
     peaks: tuple[Peaks, ...]
     uptime_ns: int
     recorder: str
+    cache_used: dict[str, list[float]] = field(default_factory=dict)
+    """The share of each engine's cache that is in use, by model."""

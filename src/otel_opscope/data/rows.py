@@ -181,6 +181,7 @@ class ModelRow(Row):
     LABELS = ("model",)
     model: str
     between_steps_ns: int = 0
+    preemptions: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

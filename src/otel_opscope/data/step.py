@@ -79,6 +79,15 @@ class RequestStart:
     """The trace context that was current. Only the span exporter looks inside."""
 
 
+class RequestTimes(NamedTuple):
+    """How a request's time divided. None is unknown."""
+
+    waiting_ns: int | None = None
+    prefill_ns: int | None = None
+    decode_ns: int | None = None
+    other_prefill_ns: int | None = None
+
+
 @dataclass(frozen=True)
 class RequestRecord:
     start: RequestStart
@@ -86,6 +95,7 @@ class RequestRecord:
     input_tokens: int | None
     output_tokens: int | None
     error: str
+    times: RequestTimes = RequestTimes()  # noqa: RUF009 (a tuple)
 
 
 @dataclass(frozen=True)

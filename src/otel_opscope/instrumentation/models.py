@@ -20,6 +20,7 @@ from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.instrumentation.passes import Watched
 from otel_opscope.instrumentation.patches import Patch
 from otel_opscope.instrumentation.slots import add_slots, remove_slots
+from otel_opscope.instrumentation.waste import notice_waste
 from otel_opscope.timers.backend import recorder
 
 # What we have changed outside the models, by library. Undone when the last model is.
@@ -39,6 +40,7 @@ def instrument(model: nn.Module, name: str | None) -> None:
             for door in _other_doors(root):
                 _attach(door, watched)
             add_slots(root.modules())
+            notice_waste(watched.name, root, running=False)
         # `torch.compile` inlines one of torch's own classes, so only its wrapper sees the calls.
         if str(getattr(type(root).forward, "__module__", "")).startswith("torch."):
             _adapt_compile()

@@ -13,6 +13,7 @@ from otel_opscope.instrumentation.compilation import recompiling_raises
 from otel_opscope.instrumentation.functions import active_probes
 from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.instrumentation.probes import Plan, Probes
+from otel_opscope.instrumentation.waste import notice_waste
 from otel_opscope.runtime.process import process
 from otel_opscope.timers.backend import recorder
 from otel_opscope.timers.ledger import ledger
@@ -28,7 +29,7 @@ class Watched:
     everything: ClassVar[WeakSet["Watched"]] = WeakSet()
 
     def __init__(self, model: nn.Module, name: str) -> None:
-        self.name = name
+        self.name, self.model = name, ref(model)
         self.probes = Probes(model)
         self.compiled_on: int | None = None
         """The thread that last ran it compiled."""
@@ -180,6 +181,8 @@ class Pass:
             self.plan, _probing[self] = plan, threading.get_ident()
             active_probes.set(plan.functions)
             self._share(True)
+            if (model := self.watched.model()) is not None:
+                notice_waste(self.watched.name, model, running=True)
 
     def _share(self, wanted: bool) -> None:
         """Puts the shims of the plan's functions in place, or lets go of them."""

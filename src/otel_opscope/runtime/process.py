@@ -12,6 +12,7 @@ from otel_opscope.report.steps import encode_table
 from otel_opscope.runtime.fork_gate import fork_gate
 from otel_opscope.runtime.governor import Governor
 from otel_opscope.runtime.settings import Settings, read_settings
+from otel_opscope.timers import kept_steps
 from otel_opscope.timers.ledger import ledger
 from otel_opscope.timers.reading import read_profile
 from otel_opscope.timers.requests import open_request
@@ -94,8 +95,10 @@ class Process:
                     failed=bool(step.error),
                     upkeep_ns=upkeep_ns,
                 )
-            if urgency != "never" and (exporters := self.exporters):
-                exporters.trace_step(step, urgency)
+            if urgency != "never":
+                kept_steps.keep(step)
+                if exporters := self.exporters:
+                    exporters.trace_step(step, urgency)
             if self.settings.encode_profile:
                 table = encode_table(thunk_totals(step), step.wall_ns, step.known_gpu_ns())
                 print(table, end="", file=sys.stderr)

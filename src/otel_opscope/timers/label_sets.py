@@ -1,6 +1,6 @@
 """The running sums behind each kind of label set. The ledger's lock guards them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_opscope.data.profile import Peaks
 from otel_opscope.timers.backend import recorder
@@ -25,6 +25,12 @@ class RegionSums(recorder.Series):
         self.peak_bytes = (peaks and peaks.bytes_per_second) or 0.0
 
 
+class EngineLoad(NamedTuple):
+    active: int | None
+    waiting: int | None
+    cache_used: float | None
+
+
 class Activity:
     """A model's requests and open steps, and the time when it has the first but not the second."""
 
@@ -33,6 +39,11 @@ class Activity:
         self.requests = self.waiting = self.open_steps = 0
         self.has_had_requests = False
         self.between_steps_ns = self._as_of_ns = 0
+        self.prompts_ns = 0
+        """A running total of the time that its steps have spent on prompts."""
+        self.last_decode_ns = 0
+        self.engines: dict[int, EngineLoad] = {}
+        self.preemptions: int | None = None
 
     def change(self, now_ns: int, *, requests: int = 0, steps: int = 0) -> None:
         if self.requests and not self.open_steps and now_ns > self._as_of_ns:

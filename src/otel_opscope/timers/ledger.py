@@ -137,7 +137,7 @@ class Ledger:
             self.activities = {
                 model: activity
                 for model, activity in self.activities.items()
-                if activity.requests or activity.open_steps
+                if activity.requests or activity.open_steps or activity.engines
             }
 
     def forget_stated_bottlenecks(self) -> None:

@@ -76,6 +76,7 @@ def read_gauges(started_ns: int) -> Gauges:
     with ledger.lock:
         now_ns = recorder.now()
         served = [each for each in ledger.activities.values() if each.has_had_requests]
+        active, waiting = _reported("active"), _reported("waiting")
         peaks = [sums.peaks for sums in ledger.regions.values() if sums.peaks]
         if not peaks:
             finder = ledger.peak_finder
@@ -86,12 +87,25 @@ def read_gauges(started_ns: int) -> Gauges:
                 labels: max(0, now_ns - min(scope.open_since.values(), default=now_ns))
                 for labels, scope in ledger.scopes.items()
             },
-            requests_active={each.model: each.requests for each in served},
-            requests_waiting={each.model: each.waiting for each in served},
+            requests_active={each.model: each.requests for each in served}
+            | {model: sum(counts) for model, counts in active.items()},
+            requests_waiting={each.model: each.waiting for each in served}
+            | {model: sum(counts) for model, counts in waiting.items()},
+            cache_used=_reported("cache_used"),
             peaks=distinct_peaks(peaks),
             uptime_ns=max(0, now_ns - started_ns),
             recorder=recorder.NAME,
         )
+
+
+def _reported(name: str) -> dict[str, list[Any]]:
+    """One field of each engine's report, by model, where it is known."""
+    found: dict[str, list[Any]] = {}
+    for activity in ledger.activities.values():
+        for load in activity.engines.values():
+            if (value := getattr(load, name)) is not None:
+                found.setdefault(activity.model, []).append(value)
+    return found
 
 
 def _read(series: recorder.Series, clear: bool) -> tuple[Distribution, dict[str, Any]]:
@@ -158,10 +172,15 @@ def _model_rows(now_ns: int, clear: bool) -> list[ModelRow]:
     rows = []
     for activity in list(ledger.activities.values()):
         activity.change(now_ns)
-        if activity.between_steps_ns:
-            rows.append(ModelRow(model=activity.model, between_steps_ns=activity.between_steps_ns))
+        row = ModelRow(
+            model=activity.model,
+            between_steps_ns=activity.between_steps_ns,
+            preemptions=activity.preemptions,
+        )
+        if row.between_steps_ns or row.preemptions is not None:
+            rows.append(row)
         if clear:
-            activity.between_steps_ns = 0
+            activity.between_steps_ns, activity.preemptions = 0, None
     return rows
 
 

@@ -9,6 +9,7 @@ from otel_opscope.data.vocabulary import as_label
 from otel_opscope.timers.backend import recorder
 from otel_opscope.timers.decorating import Decorating
 from otel_opscope.timers.ledger import ledger
+from otel_opscope.timers.request_times import RequestClock
 from otel_opscope.timers.sites import to_count, to_ns
 
 _current: ContextVar["Request | None"] = ContextVar("opscope_request", default=None)
@@ -27,6 +28,27 @@ def error_name(error: BaseException | None) -> str:
     return as_label(type(error).__name__, "error")
 
 
+def request_start(labels: tuple[str, str, str], unix_ns: int, context: object) -> RequestStart:
+    """`labels` are the operation, provider and model."""
+    return RequestStart(next(_ids), *labels, unix_ns, context)
+
+
+def count_request(
+    record: RequestRecord, first_token_ns: int | None, per_output_token_ns: int | None
+) -> None:
+    """Adds a finished request to the histograms, and has its span made."""
+    start = record.start
+    with ledger.lock:
+        sums = ledger.request_sums((start.operation, start.provider, start.model, record.error))
+        sums.duration.add(record.duration_ns)
+        if first_token_ns is not None and not record.error:
+            sums.first_token.add(first_token_ns)
+            if per_output_token_ns is not None:
+                sums.per_output_token.add(per_output_token_ns)
+    if ledger.observer:
+        ledger.observer.request_ended(record)
+
+
 class Request:
     """One request in flight."""
 
@@ -39,14 +61,12 @@ class Request:
         self.unix_offset_ns = time.time_ns() - now_ns
         self.ended = not ledger.enabled
         self._waiting = False
-        self._first_token_ns: int | None = None
+        self.clock = RequestClock()
         self._tokens_a_sequence = 0.0
         self._tokens: tuple[int, int] | None = None
         self._counts_own_tokens = False
         context = ledger.observer.trace_context() if ledger.observer else None
-        unix_ns = self.start_ns + self.unix_offset_ns
-        operation, provider, model = timer.labels
-        self.record = RequestStart(next(_ids), operation, provider, model, unix_ns, context)
+        self.record = request_start(timer.labels, self.start_ns + self.unix_offset_ns, context)
         if self.ended:
             return
         with ledger.lock:
@@ -71,12 +91,17 @@ class Request:
         before = self._tokens or (0, 0)
         self._tokens = (before[0] + input, before[1] + output)
         self._tokens_a_sequence += output / sequences
-        if output and self._first_token_ns is None:
-            self._first_token_ns = at_ns
+        if output and self.clock.first_token_ns is None:
+            self.clock.first_token_ns = at_ns
 
     def stop_waiting(self) -> None:
         """Its first step does this; call it yourself if your steps do not name their requests."""
+        self.served_at(recorder.now())
+
+    def served_at(self, now_ns: int) -> None:
         with ledger.lock:
+            if self.clock.served_ns is None:
+                self.clock.served_ns = now_ns
             if self._waiting:
                 self._waiting = False
                 self.activity.waiting -= 1
@@ -90,21 +115,18 @@ class Request:
             if self.ended:
                 return
             self.ended = True
-            self.stop_waiting()
+            if self._waiting:
+                self.served_at(end_ns)
             self.activity.change(end_ns, requests=-1)
-            sums = ledger.request_sums((*self.timer.labels, error))
-            sums.duration.add(end_ns - self.start_ns)
-            if self._first_token_ns is not None and not error:
-                sums.first_token.add(self._first_token_ns - self.start_ns)
-                if self._tokens_a_sequence >= 2:
-                    rest_ns = end_ns - self._first_token_ns
-                    sums.per_output_token.add(round(rest_ns / (self._tokens_a_sequence - 1)))
-        if ledger.observer:
-            input, output = self._tokens or (None, None)
-            duration_ns = end_ns - self.start_ns
-            ledger.observer.request_ended(
-                RequestRecord(self.record, duration_ns, input, output, error)
-            )
+            times = self.clock.times(self.start_ns, end_ns)
+        first_ns = each_ns = None
+        if (at_ns := self.clock.first_token_ns) is not None:
+            first_ns = at_ns - self.start_ns
+            if self._tokens_a_sequence >= 2:
+                each_ns = round((end_ns - at_ns) / (self._tokens_a_sequence - 1))
+        input, output = self._tokens or (None, None)
+        record = RequestRecord(self.record, end_ns - self.start_ns, input, output, error, times)
+        count_request(record, first_ns, each_ns)
 
 
 class RequestTimer(Decorating):

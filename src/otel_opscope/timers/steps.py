@@ -79,7 +79,8 @@ class Step(recorder.StepBuffer):
             for request in self.requests:
                 if not request.ended:
                     activities.add(request.activity)
-                    request.stop_waiting()
+                    if request.clock.served_ns is None:
+                        request.served_at(recorder.now() if start_ns is None else start_ns)
         self._activities: set[Activity] = activities
         outer = recorder.current_step.get()
         if outer is not None and not outer.ended:
@@ -172,6 +173,8 @@ class Step(recorder.StepBuffer):
             self.tokens = self.tokens or self.implied_tokens
             if self.tokens:
                 self._count_tokens(scope, *self.tokens, end_ns)
+            if self.requests:
+                self._count_for_requests(wall_ns)
             del scope.open_since[id(self)]
         recorder.swap_finished(self)
         if ledger.observer:
@@ -192,6 +195,22 @@ class Step(recorder.StepBuffer):
             recorder.current_step.set(self.outer)
         self.outer = None
         return True
+
+    def _count_for_requests(self, wall_ns: int) -> None:
+        activity, kind, prompt_ns = self.scope.activity, self.kind, 0
+        if kind == "decode":
+            activity.last_decode_ns = wall_ns
+        elif kind == "prefill":
+            prompt_ns = wall_ns
+        elif kind == "mixed":  # its decoding sequences would have needed a step anyway
+            prompt_ns = max(0, wall_ns - activity.last_decode_ns)
+        activity.prompts_ns += prompt_ns
+        if prompt_ns and len(self.requests) == 1:
+            self.requests[0].clock.count_own_prompt(prompt_ns)
+            prompt_ns = 0
+        start_ns = self.start_ns
+        for request in self.requests:
+            request.clock.count_step(start_ns, start_ns + wall_ns, prompt_ns, activity.prompts_ns)
 
     def _count_late_tokens(self, input: int, output: int) -> None:
         if ledger.enabled:

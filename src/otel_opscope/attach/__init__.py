@@ -1,0 +1,1 @@
+"""Attaches to a program whose code does not mention us."""
