@@ -1,22 +1,12 @@
-"""Per-op time, FLOPs and rooflines for model servers, as OpenTelemetry and Prometheus data."""
+"""Per-op time, FLOPs and rooflines for model servers, as OpenTelemetry and Prometheus data.
 
-from otel_opscope.api import (
-    flush,
-    instrument,
-    load,
-    reset,
-    shutdown,
-    snapshot,
-    start,
-    take_step,
-    uninstrument,
-)
+The names below are loaded together when one is first used, so a program that only imports us,
+such as a child of `opscope run` that has no model, pays almost nothing.
+"""
+
+from typing import TYPE_CHECKING
+
 from otel_opscope.data.version import VERSION as __version__
-from otel_opscope.results import Profile, TakenStep
-from otel_opscope.timers.phases import kernel, phase
-from otel_opscope.timers.regions import brick, thunk, tile
-from otel_opscope.timers.requests import request
-from otel_opscope.timers.steps import step
 
 __all__ = [
     "Profile",
@@ -39,3 +29,36 @@ __all__ = [
     "tile",
     "uninstrument",
 ]
+
+if TYPE_CHECKING:
+    from otel_opscope.api import (
+        flush,
+        instrument,
+        load,
+        reset,
+        shutdown,
+        snapshot,
+        start,
+        take_step,
+        uninstrument,
+    )
+    from otel_opscope.results import Profile, TakenStep
+    from otel_opscope.timers.phases import kernel, phase
+    from otel_opscope.timers.regions import brick, thunk, tile
+    from otel_opscope.timers.requests import request
+    from otel_opscope.timers.steps import step
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from otel_opscope import api, results
+        from otel_opscope.timers import phases, regions, requests, steps
+
+        for home in (api, results, phases, regions, requests, steps):
+            globals().update({each: getattr(home, each) for each in __all__ if hasattr(home, each)})
+        globals().pop("__getattr__", None)  # while it exists, every look-up here is slower
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -1,18 +1,19 @@
-"""What users hold: a profile and a taken step, with their reports and files."""
+"""What users hold: a profile and a taken step, with their reports and files.
+
+Readers, writers and reports are imported when they are asked for: most hosts never need them.
+"""
 
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from otel_opscope.data.profile import Aggregates
 from otel_opscope.data.step import StepRecord
-from otel_opscope.formats.files import write_atomically
-from otel_opscope.formats.options import ReadOptions
-from otel_opscope.formats.readers import read_stream
-from otel_opscope.formats.streams import Progress, open_stream
-from otel_opscope.report import steps
-from otel_opscope.report.medians import median_tables
-from otel_opscope.writers import render
+
+if TYPE_CHECKING:
+    from otel_opscope.formats.options import ReadOptions
+    from otel_opscope.formats.streams import Progress
 
 
 @dataclass(frozen=True)
@@ -21,20 +22,30 @@ class Profile(Aggregates):
 
     def summary(self) -> str:
         """Totals, then each brick and each category by time."""
-        return render(self, "summary").decode()
+        return self._render("summary").decode()
 
     def report(self) -> str:
         """The verdict, the categories, and the bricks by lost time."""
-        return render(self, "text").decode()
+        return self._render("text").decode()
 
     def save(self, path: str | os.PathLike[str], format: str = "json") -> None:
         """Writes the whole file or nothing, and makes missing folders."""
-        write_atomically(path, render(self, format))
+        from otel_opscope.formats.files import write_atomically
+
+        write_atomically(path, self._render(format))
+
+    def _render(self, format: str) -> bytes:
+        from otel_opscope.writers import render
+
+        return render(self, format)
 
 
 def read_profile_from(
-    source: str | os.PathLike[str], options: ReadOptions, progress: Progress | None = None
+    source: str | os.PathLike[str], options: "ReadOptions", progress: "Progress | None" = None
 ) -> Profile:
+    from otel_opscope.formats.readers import read_stream
+    from otel_opscope.formats.streams import open_stream
+
     try:
         with open_stream(source, progress) as stream:
             return Profile(**vars(read_stream(stream, options)))
@@ -51,17 +62,25 @@ class TakenStep(StepRecord):
     """One finished step, with its phases and kernels in order."""
 
     def phase_table(self) -> str:
-        return steps.phase_table(self)
+        from otel_opscope.report.steps import phase_table
+
+        return phase_table(self)
 
     def encode_table(self) -> str:
         """The step's thunks by host time, with a verdict if its GPU time is known."""
-        return steps.encode_table(self.thunks, self.wall_ns, self.whole.gpu_ns)
+        from otel_opscope.report.steps import encode_table
+
+        return encode_table(self.thunks, self.wall_ns, self.whole.gpu_ns)
 
     def kernel_table(self) -> str:
         """The step's kernels in dispatch order; empty if it had none."""
-        return steps.kernel_table(self)
+        from otel_opscope.report.steps import kernel_table
+
+        return kernel_table(self)
 
     @staticmethod
     def median_table(taken: Iterable[StepRecord]) -> str:
         """The phase and kernel tables of several steps, as medians for each model and kind."""
+        from otel_opscope.report.medians import median_tables
+
         return median_tables(taken)
