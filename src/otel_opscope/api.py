@@ -8,6 +8,8 @@ from otel_opscope.data.vocabulary import as_label
 from otel_opscope.results import Profile, TakenStep, read_profile_from
 from otel_opscope.runtime.process import process
 from otel_opscope.runtime.settings import read_options, read_settings
+from otel_opscope.timers.backend import warn_if_unbuilt
+from otel_opscope.timers.finalizing import after_threads_freeze
 from otel_opscope.timers.ledger import ledger
 from otel_opscope.timers.reading import read_profile
 from otel_opscope.timers.step_records import step_record, unix_offset_ns
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model")
 
+after_threads_freeze(lambda: setattr(ledger, "lock", threading.RLock()))
+
 
 def start(
     tracer_provider: "TracerProvider | None" = None,
@@ -29,6 +33,8 @@ def start(
     from otel_opscope.runtime.exporters import Destinations
 
     process.start(Destinations(tracer_provider, registry), read_settings(settings))
+    if ledger.enabled:
+        warn_if_unbuilt()
 
 
 def flush(timeout: float = 5.0) -> bool:
@@ -75,6 +81,7 @@ def instrument(model: Model, name: str | None = None) -> Model:
     instrumentation.require_module(model)
     name = None if name is None else as_label(name, "name", required=True)
     if ledger.enabled:
+        warn_if_unbuilt()
         instrumentation.instrument(model, name)
     return model
 

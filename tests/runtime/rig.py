@@ -31,6 +31,7 @@ TEXT, OPENMETRICS = EXPOSITIONS
 
 @pytest.fixture
 def clock():
+    """A fake clock with no exporters and no peaks: timers as they are before `start()`."""
     fake = FakeClock()
     recorder.set_clock(fake)
     opscope.reset()
@@ -126,6 +127,6 @@ def run_script(folder, source, *arguments, **variables):
         text=True,
         timeout=2 * PATIENCE,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, f"status {done.returncode}: {done.stderr}"
     assert "Traceback" not in done.stderr, done.stderr
     return done

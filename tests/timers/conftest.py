@@ -1,18 +1,7 @@
 import pytest
+from runtime.rig import clock  # noqa: F401
 
 import otel_opscope as opscope
-from otel_opscope.testing import FakeClock
-from otel_opscope.timers.backend import recorder
-
-
-@pytest.fixture
-def clock():
-    """A fake clock with no exporters and no peaks: timers as they are before `start()`."""
-    fake = FakeClock()
-    recorder.set_clock(fake)
-    opscope.reset()
-    yield fake
-    recorder.set_clock(None)
 
 
 @pytest.fixture

@@ -7,6 +7,8 @@ import os
 import random
 import subprocess
 import sys
+import threading
+import weakref
 from collections import Counter
 
 import pytest
@@ -27,6 +29,7 @@ def reconnect():
     yield
     for recorder in (native, fallback):
         recorder.set_clock(None)
+        recorder.set_enabled(True)
     ledger.connect()
 
 
@@ -36,6 +39,7 @@ class Program:
     def __init__(self, recorder, seed):
         self.recorder, self.random = recorder, random.Random(seed)
         self.now_ns, self.series, self.log, self.calls, self.unleft = 10**15, {}, [], [], []
+        self.generators = []
         recorder.connect(BOUNDS_NS, "none", {}, self.resolve, self.note, self.note)
         recorder.set_clock(lambda: self.now_ns)
         recorder.take_user_calls()
@@ -63,6 +67,7 @@ class Program:
     def body(self, depth):
         actions = [self.enter] * 3 + [self.probe] * 3 + [self.model, self.step, self.task]
         actions += [self.record, self.abandon, self.leave_late, self.read]
+        actions += [self.leave_unentered, self.leave_elsewhere, self.drop_generator, self.disable]
         for _ in range(self.random.randrange(5) if depth < 5 else 0):
             self.now_ns += self.duration_ns()
             self.random.choice(actions)(depth + 1)
@@ -118,6 +123,33 @@ class Program:
         if self.unleft:
             self.calls.append(self.unleft.pop(self.random.randrange(len(self.unleft)))._leave())
 
+    def leave_unentered(self, _):
+        self.timer().__exit__(None, None, None)
+        if call := self.calls and self.random.choice(self.calls):
+            self.calls.append(call.end())  # most have ended already, and some are another's
+
+    def leave_elsewhere(self, depth):
+        self.abandon(depth)
+        thread = threading.Thread(target=lambda: (self.leave_late(depth), self.body(depth)))
+        thread.start()
+        thread.join()
+
+    def drop_generator(self, depth):
+        def stream():
+            with self.timer() as call:
+                yield call
+
+        self.generators.append(stream())
+        self.calls.append(next(self.generators[-1]))
+        self.body(depth)
+        if self.random.random() < 0.7:  # not always the newest, nor in the lane where it began
+            del self.generators[self.random.randrange(len(self.generators))]
+
+    def disable(self, depth):
+        self.recorder.set_enabled(False)
+        self.body(depth + 2)
+        self.recorder.set_enabled(True)
+
     def read(self, _):
         series = self.resolve("a", self.random.randrange(12))
         self.note(series.read(self.random.random() < 0.5))
@@ -127,6 +159,7 @@ class Program:
     def run(self):
         for _ in range(25):
             contextvars.Context().run(self.model, 0)
+        contextvars.Context().run(self.generators.clear)
         names = ("start_ns", "end_ns", "nested_ns", "weight", "parent", "ended", "flops", "bytes")
         for call in self.calls:
             self.note(call and [getattr(call, name) for name in names])
@@ -140,6 +173,7 @@ class Program:
 def test_both_recorders_agree_on_random_programs(seed):
     expected = Program(fallback, seed).run()
     assert len(expected) > 200
+    assert repr(("call", "unmatched_exit")) in expected
     assert Program(native, seed).run() == expected
 
 
@@ -162,6 +196,7 @@ def test_both_recorders_agree_past_their_limits():
     assert found[1] > 0
 
 
+@pytest.mark.skipif(not sys.getallocatedblocks(), reason="Python's own allocator is turned off")
 def test_random_programs_leak_no_memory():
     def blocks_after(rounds):
         for _ in range(rounds):
@@ -221,17 +256,48 @@ def test_every_reference_is_given_back():
     assert references_after(0) == references_after(20)
 
 
+def test_remembered_timers_give_their_references_back():
+    site, label, amount = object(), object(), 10**12
+    make = native.Remembering(lambda *_, **__: native.Timer(site, 0, None, *NO_COST))
+
+    def references_after(rounds):
+        for _ in range(rounds):
+            make("known", flops=amount, device=label).__enter__  # noqa: B018 (bound, never called)
+            make("known", **{"".join("flops"): amount})
+            with contextlib.suppress(TypeError):
+                make("known", flops=label, device=label)
+            with contextlib.suppress(TypeError):
+                make("known", device=[label])
+        return [sys.getrefcount(each) for each in (site, label, amount)]
+
+    assert references_after(1) == references_after(20)
+
+
+@pytest.mark.parametrize("recorder", [native, fallback], ids=lambda each: each.NAME)
+def test_a_task_is_freed_even_if_its_last_step_refers_to_it(recorder):
+    context = contextvars.Context()
+    context.run(recorder.swap_finished, [context])
+    freed = weakref.ref(context)
+    del context
+    gc.collect()
+    assert freed() is None
+
+
+UNBUILT = "import sys; sys.modules['otel_opscope.timers._recorder'] = None"
+
+
 @pytest.mark.parametrize(
-    ("setting", "prelude", "name"),
-    [
-        ("", "", "native"),
-        (" Python", "", "python"),
-        ("", "import sys; sys.modules['otel_opscope.timers._recorder'] = None", "python"),
-    ],
+    ("setting", "prelude", "name", "warnings"),
+    [("", "", "native", 0), (" Python", UNBUILT, "python", 0), ("", UNBUILT, "python", 1)],
     ids=["built", "asked for Python", "not built"],
 )
-def test_the_c_recorder_is_used_unless_missing_or_declined(setting, prelude, name):
-    script = f"{prelude}\nfrom otel_opscope.timers.backend import recorder; print(recorder.NAME)"
+def test_the_c_recorder_is_used_unless_missing_or_declined(setting, prelude, name, warnings):
+    script = f"""{prelude}
+import otel_opscope as opscope
+from otel_opscope.timers.backend import recorder
+opscope.start(), opscope.shutdown(), opscope.start()
+print(recorder.NAME)"""
     environment = {**os.environ, "OPSCOPE_RECORDER": setting}
-    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert printed.strip() == name
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, env=environment, text=True, capture_output=True, check=True)
+    assert (done.stdout.strip(), done.stderr.count("slower Python recorder")) == (name, warnings)

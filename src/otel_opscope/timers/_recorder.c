@@ -303,16 +303,36 @@ static void abandon(Call *call) {
     Py_DECREF(call);
 }
 
+/* A step keeps its trace context, which may lead back to the task that holds this lane. */
+static int Lane_traverse(Lane *self, visitproc visit, void *arg) {
+    Py_VISIT(self->finished);
+    return 0;
+}
+
 static void Lane_dealloc(Lane *self) {
+    PyObject_GC_UnTrack(self);
     while (self->depth) abandon(self->stack[--self->depth]);
     PyMem_Free(self->stack);
     Py_XDECREF(self->owner);
     Py_XDECREF(self->finished);
-    PyObject_Free(self);
+    PyObject_GC_Del(self);
 }
 
 static int owns(Lane *lane) {
     return ((PyWeakReference *)lane->owner)->wr_object == PyThreadState_Get()->context;
+}
+
+static Lane *new_lane(void) {
+    /* A finalizer that used a timer here would find the lane half made. */
+    int was_collecting = PyGC_Disable();
+    Lane *lane = (Lane *)PyType_GenericAlloc(&LaneType, 0);
+    PyObject *token = lane ? PyContextVar_Set(current_lane, (PyObject *)lane) : NULL;
+    if (token && !(lane->owner = PyWeakref_NewRef(PyThreadState_Get()->context, NULL)))
+        PyContextVar_Reset(current_lane, token);
+    if (was_collecting) PyGC_Enable();
+    Py_XDECREF(token);
+    if (lane && !lane->owner) Py_CLEAR(lane);
+    return lane;
 }
 
 /* A new task copies its parent's variables, so a lane made in another context is not ours. */
@@ -321,16 +341,7 @@ static Lane *get_lane(void) {
     if (PyContextVar_Get(current_lane, NULL, (PyObject **)&lane) < 0) return NULL;
     if (lane && owns(lane)) return lane;
     Py_XDECREF(lane);
-    if (!(lane = PyObject_New(Lane, &LaneType))) return NULL;
-    lane->depth = lane->capacity = 0;
-    lane->stack = NULL;
-    lane->owner = lane->finished = NULL;
-    PyObject *token = PyContextVar_Set(current_lane, (PyObject *)lane);
-    if (token && !(lane->owner = PyWeakref_NewRef(PyThreadState_Get()->context, NULL)))
-        PyContextVar_Reset(current_lane, token);
-    Py_XDECREF(token);
-    if (!lane->owner) Py_CLEAR(lane);
-    return lane;
+    return new_lane();
 }
 
 static int grow(Lane *lane) {
@@ -722,7 +733,9 @@ static PyTypeObject StepBufferType = {
     .tp_members = (PyMemberDef[]){MEMBER(StepBuffer, scope, T_OBJECT, READONLY),
                                   MEMBER(StepBuffer, omitted, T_LONGLONG, READONLY),
                                   MEMBER(StepBuffer, overhead_ns, T_LONGLONG, 0), {0}}};
-static PyTypeObject LaneType = {TYPE(Lane, 0), .tp_dealloc = (destructor)Lane_dealloc};
+static PyTypeObject LaneType = {
+    TYPE(Lane, Py_TPFLAGS_HAVE_GC), .tp_traverse = (traverseproc)Lane_traverse,
+    .tp_dealloc = (destructor)Lane_dealloc};
 static PyTypeObject CallType = {
     TYPE(Call, 0), .tp_dealloc = (destructor)Call_dealloc,
     .tp_methods = (PyMethodDef[]){METHOD("end", leave, METH_NOARGS), {0}},

@@ -15,6 +15,7 @@ from contextvars import ContextVar, Token
 from typing import Any, TypeVar
 
 from otel_opscope.cost.roofline import floor_ns, roofline_bottleneck
+from otel_opscope.timers.finalizing import after_threads_freeze
 
 NAME = "python"
 _HOST_BRICK, _THUNK, _DEVICE_BRICK = range(3)
@@ -50,6 +51,7 @@ class _State:
 
 
 _state = _State()
+after_threads_freeze(_state.renew_lock)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_state.renew_lock)
 
@@ -375,19 +377,29 @@ class _Lane:
         self.finished: object = None
 
 
+class _Claim(threading.local):
+    lane: _Lane | None = None
+
+
+_claim = _Claim()
+
+
 def _lane() -> _Lane:
-    lane = _current_lane.get()
-    if lane is not None:
+    # A finalizer may interrupt us. Before Python 3.12, setting a variable inside a set is a crash.
+    if lane := _claim.lane:
+        return lane
+    try:
+        lane = _claim.lane = _current_lane.get() or _Lane()
         try:
             # A new task copies its parent's variables; only the owner can use the token.
             _current_lane.reset(lane.token)
         except (ValueError, RuntimeError, AttributeError):
-            lane = None
-    if lane is None:
-        _current_lane.set(None)  # or the token would keep the parent's lane alive
-        lane = _Lane()
-    lane.token = _current_lane.set(lane)
-    return lane
+            lane = _claim.lane = _Lane()
+            _current_lane.set(None)  # or the token would keep the parent's lane alive
+        lane.token = _current_lane.set(lane)
+        return lane
+    finally:
+        _claim.lane = None
 
 
 def _nearest(stack: list[Call], below: int, kind: int) -> Call | None:
