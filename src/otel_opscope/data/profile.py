@@ -1,10 +1,11 @@
 """The aggregate of everything timed."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, TypeVar
 
+from otel_opscope.data.close_up import CloseUp
 from otel_opscope.data.pgo import PgoProfile, merge_pgo
 from otel_opscope.data.rows import (
     BrickRow,
@@ -68,6 +69,8 @@ class Aggregates:
     """What a pmat file said, where that differs from whether it has tiles."""
     pgo: PgoProfile | None = None
     """Of a PGO profile, whose functions are also in `bricks`."""
+    close_up: CloseUp = field(default=CloseUp(), compare=False, repr=False)
+    """It comes from a sample, so profiles with equal sums are equal whatever it holds."""
 
     @property
     def tokens(self) -> dict[str, int]:
@@ -108,6 +111,7 @@ class Aggregates:
             wall_ns=sum(part.wall_ns for part in parts),
             tile_profiling=reduce(combine, (part.tile_profiling for part in parts), None),
             pgo=merge_pgo(pgo) if pgo else None,
+            close_up=CloseUp.merge(part.close_up for part in parts),
         )
 
 

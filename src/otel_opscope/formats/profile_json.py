@@ -6,10 +6,12 @@ import re
 from dataclasses import MISSING, fields, replace
 from typing import Any, BinaryIO, get_args, get_type_hints
 
+from otel_opscope.data.close_up import CloseUp
 from otel_opscope.data.distribution import BUCKET_COUNT, FIRST_BUCKET, Distribution, Spread
 from otel_opscope.data.profile import TABLES, Aggregates, Peaks
 from otel_opscope.data.rows import BrickRow, TimedRow
 from otel_opscope.data.vocabulary import BOTTLENECKS, CLOCKS, TILE_LEVELS, as_label
+from otel_opscope.formats.close_up_json import close_up_json, read_close_up
 from otel_opscope.formats.fields import Fields
 from otel_opscope.formats.json_text import json_objects
 from otel_opscope.formats.late_floors import with_floors
@@ -42,6 +44,8 @@ def profile_json(profile: Aggregates) -> str:
         entries.append(f'  "tile_profiling": {json.dumps(profile.tile_profiling)}')
     if profile.pgo is not None:
         entries.append(f'  "pgo": {json.dumps(to_document(profile.pgo))}')
+    if profile.close_up != CloseUp():
+        entries.append(f'  "close_up": {close_up_json(profile.close_up)}')
     return "{\n" + ",\n".join(entries) + "\n}\n"
 
 
@@ -105,6 +109,8 @@ def _profile(document: dict[str, Any]) -> Aggregates:
         values[total] = _value(int, document.get(total, 0), total)
     source = Fields(document)
     pgo = None if source.raw("pgo") is None else from_document(source.part("pgo"))
+    if (close_up := source.raw("close_up")) is not None:
+        values["close_up"] = read_close_up(close_up, _value)
     timings = Aggregates(**values, tile_profiling=source.flag("tile_profiling"))
     return replace(Aggregates.merge([timings]), pgo=pgo)
 
@@ -136,6 +142,8 @@ def _record(kind: type, types: dict[str, Any], source: object, where: str) -> An
 
 
 def _value(hint: Any, value: Any, where: str) -> Any:
+    if hint is int and type(value) is int and 0 <= value < _MAX_SUM:  # most values, so first
+        return value
     kind, *optional = get_args(hint) or (hint,)
     if value is None and optional:
         return None

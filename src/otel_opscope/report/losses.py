@@ -30,6 +30,7 @@ class Loss:
     bytes: float | None = None
     bottleneck: str = "unknown"
     intensity: float | None = None
+    calls: float = 0
 
     @property
     def floored_ns(self) -> float:
@@ -60,6 +61,18 @@ class Section:
     @property
     def tokens(self) -> int:
         return _tokens(self.steps)[0] if self.steps else 0
+
+    @property
+    def title(self) -> str:
+        outside = self.steps is None and self.kind == "none"
+        return f"{self.model} {'outside steps' if outside else self.kind}".strip()
+
+    @property
+    def unit(self) -> tuple[int, str]:
+        """What its figures are divided by, and the words for that."""
+        if self.tokens:
+            return self.tokens, "a token"
+        return (self.steps.count, "a step") if self.steps else (1, "in all")
 
     @property
     def gpu_thunk_ns(self) -> float:
@@ -198,6 +211,7 @@ def _loss(row: BrickRow, by: _Scales) -> Loss:
         bytes=None if row.bytes is None else row.bytes * by.steps,
         bottleneck=row.bottleneck,
         intensity=row.intensity,
+        calls=row.count * by.steps,
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from otel_opscope.data.profile import Aggregates, Peaks
+from otel_opscope.report.advice import advise, gain_text
 from otel_opscope.report.layout import (
     ABSENT,
     as_text,
@@ -38,24 +39,24 @@ def text_report(profile: Aggregates) -> str:
         others = profile.phases or profile.tiles or profile.kernels or profile.requests
         lines = ["No steps or bricks were timed." if others else "Nothing has been timed."]
     for section in found:
-        lines += _section(section)
-    for block in (_phases(profile), _kernels(profile), tile_lines(profile), list(_notes(profile))):
+        lines += _section(section) + advice_lines(profile, section)
+    for block in (_phases(profile), _kernels(profile), tile_lines(profile), list(notes(profile))):
         lines += ["", *block] if block else []
     return as_text(lines)
 
 
 def verdict(section: Section) -> str:
-    parts, allowed_ns = [_rate(section, section.time_ns)], section.allowed_ns
+    parts, allowed_ns = [rate(section, section.time_ns)], section.allowed_ns
     alone = section.detailed_alone
     bricks = [*section.main_bricks, *(alone.main_bricks if alone else [])]
     if allowed_ns:
-        parts.append(f"the roofs allow {_rate(section, allowed_ns)}")
+        parts.append(f"the roofs allow {rate(section, allowed_ns)}")
     elif any(x.flops or x.bytes for x in bricks) and all(x.floor_ns is None for x in bricks):
         parts.append("no peaks are known, so no roof")
     found = [_culprit(section), _culprit(alone, " in the detailed steps") if alone else None]
     if culprit := max(filter(None, found), default=None):
         parts.append(culprit.text)
-    return printable(f"{_title(section)}: {'; '.join(parts)}")
+    return printable(f"{section.title}: {'; '.join(parts)}")
 
 
 class _Culprit(NamedTuple):
@@ -81,26 +82,15 @@ def _culprit(section: Section, where: str = "") -> _Culprit | None:
     return _Culprit(is_loss, ns / (section.time_ns or 1), text)
 
 
-def _title(section: Section) -> str:
-    outside = section.steps is None and section.kind == "none"
-    return f"{section.model} {'outside steps' if outside else section.kind}".strip()
-
-
-def _unit(section: Section) -> tuple[int, str]:
-    if section.tokens:
-        return section.tokens, "a token"
-    return (section.steps.count, "a step") if section.steps else (1, "in all")
-
-
-def _rate(section: Section, ns: float) -> str:
+def rate(section: Section, ns: float) -> str:
     if section.tokens and ns:
         return f"{significant(section.tokens * 1e9 / ns)} tok/s"
-    count, unit = _unit(section)
+    count, unit = section.unit
     return f"{duration(ns / count)} {unit}"
 
 
 def _amount(section: Section, ns: float) -> str:
-    count, unit = _unit(section)
+    count, unit = section.unit
     return f"{duration(ns / count)} {unit} ({percent(ns, section.time_ns)})"
 
 
@@ -109,16 +99,23 @@ def _section(section: Section) -> list[str]:
     if steps := section.steps:
         facts.insert(0, f"{plural(steps.count, 'step')} ({steps.detailed:,} detailed)")
     if section.tokens:
-        facts += [plural(section.tokens, "token"), _rate(section, section.time_ns)]
-    lines = ["", f"== {printable(_title(section))}: {', '.join(facts)}"]
+        facts += [plural(section.tokens, "token"), rate(section, section.time_ns)]
+    lines = ["", f"== {printable(section.title)}: {', '.join(facts)}"]
     lines += _tables(section)
     if steps and (alone := section.detailed_alone):
-        lines += ["", _unlike(section, alone), *_tables(alone, " of the detailed steps")]
+        lines += ["", unlike(section, alone), *_tables(alone, " of the detailed steps")]
     lines += section_verdict(section)
     return lines + (gpu_coverage(steps.gpu_steps, steps.count) if steps else [])
 
 
-def _unlike(section: Section, alone: Section) -> str:
+def advice_lines(profile: Aggregates, section: Section) -> list[str]:
+    lines = []
+    for each in advise(profile, section):
+        lines += [f"* {each.action}: {gain_text(section, each)}.", f"  {printable(each.reason)}"]
+    return ["", "Advice", *lines] if lines else []
+
+
+def unlike(section: Section, alone: Section) -> str:
     detailed, usual = (
         significant(each.tokens / each.steps.count) for each in (alone, section) if each.steps
     )
@@ -129,7 +126,7 @@ def _unlike(section: Section, alone: Section) -> str:
 
 
 def _tables(section: Section, whose: str = "") -> list[str]:
-    lines, (count, unit) = [], _unit(section)
+    lines, (count, unit) = [], section.unit
     unit += whose
     for clock, losses in section.bricks.items():
         on_clock = "" if list(section.bricks) == ["host"] else f", {clock} clock"
@@ -229,7 +226,7 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _KERNEL_NAME_WIDTH else f"{name[: _KERNEL_NAME_WIDTH - 3]}..."
 
 
-def _notes(profile: Aggregates) -> Iterator[str]:
+def notes(profile: Aggregates) -> Iterator[str]:
     for row in profile.models:
         between = duration(row.between_steps_ns)
         yield printable(

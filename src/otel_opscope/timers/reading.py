@@ -20,6 +20,7 @@ from otel_opscope.data.rows import (
     TileRow,
     merge_rows,
 )
+from otel_opscope.timers import kept_steps, waste_notes
 from otel_opscope.timers.backend import recorder
 from otel_opscope.timers.label_sets import RegionSums
 from otel_opscope.timers.ledger import ledger
@@ -32,8 +33,11 @@ _SUMS = (
 )
 
 
-def read_profile(*, clear: bool = False) -> Aggregates:
-    """Everything since the last clearing. Each series is read and cleared in one move."""
+def read_profile(*, clear: bool = False, close_up: bool = True) -> Aggregates:
+    """Everything since the last clearing. Each series is read and cleared in one move.
+
+    Metrics have no use for the `close_up`, which takes milliseconds. Clearing discards it.
+    """
     if user_calls := recorder.take_user_calls():
         ledger.spend(user_calls * _ns_a_call())
     with ledger.lock:
@@ -69,7 +73,12 @@ def read_profile(*, clear: bool = False) -> Aggregates:
             ledger.forget_stated_bottlenecks()
             ledger.dropped.clear()
             ledger.overhead_ns, ledger.since_ns = 0, now_ns
-    return profile
+            kept_steps.clear()
+            waste_notes.clear()
+    if clear or not close_up:
+        return profile
+    waste = waste_notes.read({row.model for row in profile.steps})
+    return replace(profile, close_up=replace(kept_steps.read(), waste=waste))
 
 
 def read_gauges(started_ns: int) -> Gauges:

@@ -7,7 +7,7 @@ text goes by once, and a small record is kept of each event that matters:
 
 Then the records are joined, and summed or laid out in time:
 
-    attribution (nesting) -> steps (marks) -> totals, timeline (roofs)
+    attribution (nesting) -> steps (marks) -> totals, close_up, timeline (roofs)
 """
 
 import re

@@ -9,6 +9,7 @@ from otel_opscope.data.profile import Aggregates
 from otel_opscope.data.rows import DropRow
 from otel_opscope.formats.options import ReadOptions
 from otel_opscope.formats.torch_trace.attribution import device_calls, host_calls
+from otel_opscope.formats.torch_trace.close_up import close_up
 from otel_opscope.formats.torch_trace.document import Document
 from otel_opscope.formats.torch_trace.marks import step_marks
 from otel_opscope.formats.torch_trace.records import nanoseconds
@@ -47,6 +48,7 @@ def read_trace(stream: BinaryIO, options: ReadOptions) -> Aggregates:
         profile,
         wall_ns=nanoseconds(max(ends) - min(starts)),
         dropped=(untimed,) if untimed.count else (),
+        close_up=close_up(found, roofs, document.header.base_ns),
     )
 
 

@@ -1,0 +1,177 @@
+"""What a profile holds beyond its sums: layers, shapes, single steps, and wasted work.
+
+Each part is bounded by keeping the first few of a fixed order. So merging is associative and
+commutative, and a row that is kept has all of its sums. Records are tuples, since a model has a
+thousand and they are written out every few seconds.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from heapq import nlargest
+from math import prod
+from typing import Any, NamedTuple
+
+from otel_opscope.data.vocabulary import FOLDED
+
+MAX_LAYERS, MAX_SHAPES = 256, 64
+"""For each brick. The rest are summed as one."""
+LATEST, SLOWEST, WITH_BARS = 24, 6, 2
+"""For each kind of step. The latest two and the slowest two of those with bars keep them."""
+MAX_BARS = 1000
+
+
+class Part(NamedTuple):
+    """The timed calls of one brick in one layer, or of one shape. They carry no weights."""
+
+    model: str
+    step: str
+    brick: str
+    clock: str
+    name: str
+    calls: int
+    total_ns: int
+    flops: int | None = None
+    floor_ns: int | None = None
+    floored_ns: int = 0
+
+
+class Bar(NamedTuple):
+    """One call on a step's timeline."""
+
+    clock: str
+    depth: int
+    start_ns: int
+    duration_ns: int
+    name: str
+    category: str
+    """A brick's own, or else `thunk`, `phase` or `tile`."""
+    module: str = ""
+
+
+class Share(NamedTuple):
+    category: str
+    ns: int
+
+
+class KeptStep(NamedTuple):
+    model: str
+    step: str
+    end_unix_ns: int
+    wall_ns: int
+    gpu_ns: int | None = None
+    sequences: int | None = None
+    context_tokens: int | None = None
+    error: str = ""
+    shares: tuple[Share, ...] = ()
+    """Its bricks' time by category, on the device's clock if any used that."""
+    bars: tuple[Bar, ...] = ()
+    omitted_bars: int = 0
+
+
+class Waste(NamedTuple):
+    model: str
+    what: str
+
+
+@dataclass(frozen=True)
+class CloseUp:
+    layers: tuple[Part, ...] = ()
+    shapes: tuple[Part, ...] = ()
+    steps: tuple[KeptStep, ...] = ()
+    waste: tuple[Waste, ...] = ()
+
+    @staticmethod
+    def merge(close_ups: Iterable["CloseUp"]) -> "CloseUp":
+        given = list(close_ups)
+        return CloseUp(
+            _first_parts((part for each in given for part in each.layers), MAX_LAYERS, str),
+            _first_parts((part for each in given for part in each.shapes), MAX_SHAPES, _by_size),
+            tuple(_chosen_steps(step for each in given for step in each.steps)),
+            tuple(sorted({waste for each in given for waste in each.waste})),
+        )
+
+    def since(self, earlier: "CloseUp") -> "CloseUp":
+        """What was added. Steps are told apart by when they ended."""
+        seen = {step[:3] for step in earlier.steps}
+        return CloseUp(
+            tuple(_grown(self.layers, earlier.layers)),
+            tuple(_grown(self.shapes, earlier.shapes)),
+            tuple(step for step in self.steps if step[:3] not in seen),
+            self.waste,
+        )
+
+
+def shares_of(times: Iterable[tuple[str, str, int]]) -> tuple[Share, ...]:
+    """From the clock, category and time of a step's bricks."""
+    by_clock: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+    for clock, category, ns in times:
+        by_clock[clock][category] += ns
+    return tuple(map(Share._make, sorted((by_clock["device"] or by_clock["host"]).items())))
+
+
+def with_bars(step: KeptStep, bars: list[Bar], omitted: int = 0) -> KeptStep:
+    """Where there are too many, the longest stay."""
+    if (extra := len(bars) - MAX_BARS) > 0:
+        bars = nlargest(MAX_BARS, bars, key=lambda bar: bar.duration_ns)
+    return step._replace(bars=tuple(sorted(bars)), omitted_bars=omitted + max(0, extra))
+
+
+def _by_size(shape: str) -> tuple[int, str]:
+    sides = shape.split("x")
+    return -prod(map(int, sides)) if all(map(str.isdecimal, sides)) else 0, shape
+
+
+def _plus(first: Part, second: Part, sign: int = 1) -> Part:
+    sums = [
+        a if b is None else (a or 0) + sign * b for a, b in zip(first[5:], second[5:], strict=True)
+    ]
+    return Part._make((*first[:5], *sums))
+
+
+def _first_parts(parts: Iterable[Part], most: int, order: Callable[[str], Any]) -> tuple[Part, ...]:
+    by_brick: dict[tuple[str, ...], dict[str, Part]] = defaultdict(dict)
+    for part in parts:
+        named = by_brick[part[:4]]
+        earlier = named.get(part.name)
+        named[part.name] = part if earlier is None else _plus(earlier, part)
+    kept = []
+    for _, named in sorted(by_brick.items()):
+        rest = named.pop(FOLDED, None)
+        ranked = [named[name] for name in sorted(named, key=order)]
+        for part in ranked[most:]:
+            rest = _plus(rest, part) if rest else part._replace(name=FOLDED)
+        kept += ranked[:most] + ([rest] if rest else [])
+    return tuple(kept)
+
+
+def _grown(later: Iterable[Part], earlier: Iterable[Part]) -> Iterator[Part]:
+    """A folded row is left out, since it may have taken in a row that was apart before."""
+    before = {part[:5]: part for part in earlier}
+    for part in later:
+        old = before.get(part[:5])
+        if part.name != FOLDED and (old is None or old.calls < part.calls):
+            yield part if old is None else _plus(part, old, -1)
+
+
+def _chosen_steps(steps: Iterable[KeptStep]) -> Iterator[KeptStep]:
+    by_scope: dict[tuple[str, ...], dict[tuple[int, int], KeptStep]] = defaultdict(dict)
+    for step in steps:
+        known = by_scope[step[:2]]
+        twin = known.setdefault((step.end_unix_ns, step.wall_ns), step)
+        if twin is not step:
+            known[step.end_unix_ns, step.wall_ns] = _fuller(twin, step)
+    for _, known in sorted(by_scope.items()):
+        drawn = _ends([when for when, step in known.items() if step.bars], WITH_BARS, WITH_BARS)
+        for when in sorted(drawn | _ends(list(known), LATEST, SLOWEST)):
+            yield known[when] if when in drawn else known[when]._replace(bars=(), omitted_bars=0)
+
+
+def _fuller(first: KeptStep, second: KeptStep) -> KeptStep:
+    """Of two records of one step, whichever comes first."""
+    facts = max(first[:-2], second[:-2], key=repr)
+    return KeptStep._make(facts + max(first[-2:], second[-2:]))
+
+
+def _ends(times: list[tuple[int, int]], latest: int, slowest: int) -> set[tuple[int, int]]:
+    return {*nlargest(latest, times), *nlargest(slowest, times, key=lambda when: when[::-1])}
