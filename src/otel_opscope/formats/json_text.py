@@ -16,6 +16,7 @@ class Damage(ValueError):
         in_a_string = error.msg.startswith("Unterminated")
         self.is_cut = in_a_string or bool(_LAST_WORD.match(error.doc, error.pos))
         problem = "is cut short" if self.is_cut else f"is damaged ({error.msg})"
+        self.error = error
         super().__init__(f"the JSON {problem} at line {first_line - 1 + error.lineno}")
 
 
@@ -31,20 +32,52 @@ def _with_lower_keys(written: dict[str, Any]) -> dict[str, Any]:
     return lowered
 
 
+Decode = Callable[[str, int], tuple[Any, int]]
+
+
+def decoder(**options: Any) -> Decode:
+    """Like `raw_decode`, but a number with more digits than `int` takes is infinite."""
+    quick = json.JSONDecoder(**options)
+    careful = json.JSONDecoder(**options, parse_int=_integer)
+
+    def decode(text: str, position: int) -> tuple[Any, int]:
+        try:
+            return quick.raw_decode(text, position)
+        except json.JSONDecodeError:
+            raise
+        except ValueError:
+            return careful.raw_decode(text, position)
+
+    return decode
+
+
+def _integer(digits: str) -> float:
+    try:
+        return int(digits)
+    except ValueError:
+        return float(digits)
+
+
+_decode_any_case = decoder(object_hook=_with_lower_keys)
+
+
 def json_objects(text: str) -> Iterator[dict[str, Any] | ValueError]:
     """Each outermost object with its keys in lower case, or else why it could not be read."""
     return (found for _, _, found in placed_objects(text))
 
 
 def placed_objects(
-    text: str, first_line: int = 1, *, inside_damage: bool = False
+    text: str,
+    first_line: int = 1,
+    *,
+    inside_damage: bool = False,
+    decode: Decode = _decode_any_case,
 ) -> Iterator[tuple[int, int, dict[str, Any] | Damage]]:
     """The same, each after its start and end; if asked, also the objects in a damaged one."""
-    decoder = json.JSONDecoder(object_hook=_with_lower_keys)
     position = false_starts = 0
     while (opening := _OPENING.search(text, position)) and false_starts < MAX_FALSE_STARTS:
         try:
-            found, position = decoder.raw_decode(text, opening.start())
+            found, position = decode(text, opening.start())
         except RecursionError:
             raise ValueError("the JSON is nested too deeply") from None
         except json.JSONDecodeError as error:

@@ -9,11 +9,11 @@ forgives more and says where it stopped.
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, BinaryIO
 
 import msgspec
 
+from otel_opscope.formats.json_text import Damage, decoder, placed_objects
 from otel_opscope.formats.torch_trace.log_lines import clean_chunks
 from otel_opscope.formats.torch_trace.repairs import repaired
 from otel_opscope.formats.torch_trace.schema import Event, Header, as_event, as_header
@@ -22,17 +22,15 @@ PIECE_BYTES = 1 << 18
 HEAD_BYTES = 1 << 20
 MAX_PART_BYTES = 64 << 20
 """For one event, and for the text on either side of the events."""
-_MAX_FALSE_STARTS = 100
 _LONGEST_WORD = len("-Infinity")
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*(\S)')
 _BARE_LIST = re.compile(rb"\s*(\[)\s*\{")
 _NEXT_EVENT = re.compile(rb"\}\s*,\s*(?=\{)")
-_OBJECT = re.compile(r'\{\s*"')
 _SPACE = re.compile(r"\s*")
 
 _decode_events = msgspec.json.Decoder(list[Event]).decode
-_decode_leniently = json.JSONDecoder(strict=False).raw_decode
+_decode_leniently = decoder(strict=False)
 
 
 class Document:
@@ -114,7 +112,7 @@ class Document:
             raise ValueError(f"line {self._line}: a second trace begins; keep one in each file")
         text = '{"": []' + repaired(_as_text(self._unread))
         try:
-            self.header = as_header(known | _decode_leniently(text)[0])
+            self.header = as_header(known | _decode_leniently(text, 0)[0])
         except json.JSONDecodeError as error:
             raise _damage(error, self._line) from None
 
@@ -187,14 +185,11 @@ def _damage(error: json.JSONDecodeError, first_line: int) -> ValueError:
 def _outermost_object(text: str, *, whole: bool) -> dict[str, Any]:
     """Log lines may come before it, and they may hold braces of their own."""
     errors = []
-    for opening in islice(_OBJECT.finditer(text), _MAX_FALSE_STARTS):
-        try:
-            found, end = _decode_leniently(text, opening.start())
-        except json.JSONDecodeError as error:
-            errors.append(error)
-        else:
-            if end == len(text) if whole else not errors:
-                return dict(found)
+    for _, end, found in placed_objects(text, inside_damage=True, decode=_decode_leniently):
+        if isinstance(found, Damage):
+            errors.append(found.error)
+        elif end == len(text) if whole else not errors:
+            return found
     if errors:
         raise _damage(max(errors, key=lambda error: error.pos), 1)
     raise ValueError("line 1: the JSON is damaged (it does not open with a brace)")

@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Runs the timers' tests on a copy of the package whose C recorder is built with AddressSanitizer
+# and UBSan. Usage: checks/sanitize.sh PYTHON [PYTEST ARGUMENTS]. Needs gcc on Linux.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=$1
+shift
+
+copy=$(mktemp -d)
+trap 'rm -rf "$copy"' EXIT
+cp -r src/otel_opscope "$copy"
+timers=$copy/otel_opscope/timers
+rm -f "$timers"/*.so
+gcc -shared -fPIC -g -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer \
+  -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
+  -I "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+  "$timers/_recorder.c" -o "$timers/_recorder.so"
+
+# Python's own allocator would hide its objects from the sanitizer. Leaks are left to the tests of
+# reference counts, because the interpreter itself does not free everything at exit.
+run() {
+  env -u OPSCOPE_RECORDER PYTHONPATH="$copy" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+    LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)" \
+    "$python" "$@"
+}
+run -c 'from otel_opscope.timers.backend import recorder; print(recorder.__file__)' | grep -qF "$copy"
+# Without --capture=sys, a sanitizer's report would be lost with the process.
+run -m pytest --capture=sys -q tests/timers "$@"

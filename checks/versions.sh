@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Runs the tests on the oldest or newest libraries that pyproject.toml allows, in .venv-oldest or
+# .venv-newest. Usage: checks/versions.sh oldest|newest PYTHON [PYTEST ARGUMENTS]. Needs uv.
+# PYTHON is a path or a version.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+[[ $1 == oldest || $1 == newest ]] || { echo "$0: $1 is neither oldest nor newest" >&2; exit 2; }
+export VIRTUAL_ENV=${VERSIONS_DIR:-$PWD}/.venv-$1
+unset PYTHONPATH
+
+uv venv --quiet --clear --python "$2" "$VIRTUAL_ENV"
+declared() {
+  grep -E '^(msgspec|opentelemetry-(sdk|exporter-otlp)|prometheus-client|rich|torch|tqdm|transformers)=='
+}
+pins=$VIRTUAL_ENV/pins.txt
+touch "$pins"
+if [[ $1 == oldest ]]; then # only what we declare; the tests' own tools may be of any version
+  uv pip compile --quiet --resolution lowest-direct --extra demo pyproject.toml | declared >"$pins"
+fi
+uv pip install --quiet --constraints "$pins" --reinstall-package otel-opscope '.[dev]'
+uv pip freeze --quiet | declared
+
+export PATH=$VIRTUAL_ENV/bin:$PATH
+python --version
+python -c 'import otel_opscope.timers._recorder'
+python -m pytest "${@:3}"
