@@ -26,7 +26,7 @@ def sdk_disabled() -> bool:
     return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
 
 
-def _variable(signal: Signal, name: str) -> str:
+def variable(signal: Signal, name: str) -> str:
     names = (f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}", f"OTEL_EXPORTER_OTLP_{name}")
     return next(filter(None, (os.environ.get(each, "").strip() for each in names)), "")
 
@@ -37,26 +37,26 @@ def wants_otlp(signal: Signal, *, only_if_named: bool = False) -> bool:
         return False
     if named:
         return "otlp" in (each.strip() for each in named.split(","))
-    return not only_if_named and bool(_variable(signal, "ENDPOINT"))
+    return not only_if_named and bool(variable(signal, "ENDPOINT"))
 
 
 def protocol(signal: Signal) -> str:
     """The one named, or else gRPC for its usual port and HTTP for any other."""
-    if named := _variable(signal, "PROTOCOL").lower():
+    if named := variable(signal, "PROTOCOL").lower():
         if named not in _PACKAGES:
             raise ValueError(
                 f"OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf, not {named!r}"
             )
         return named
-    endpoint = _variable(signal, "ENDPOINT")
+    endpoint = variable(signal, "ENDPOINT")
     address = urlsplit(endpoint).netloc or endpoint
     return "grpc" if address.endswith(":4317") else "http/protobuf"
 
 
-def make_exporter(signal: Signal) -> Any:
+def make_exporter(signal: Signal, **options: Any) -> Any:
     module, name = _EXPORTERS[signal]
     package = f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol(signal)]}"
-    exporter = getattr(importlib.import_module(f"{package}.{module}"), name)()
+    exporter = getattr(importlib.import_module(f"{package}.{module}"), name)(**options)
     # Their retry delays draw on `random`, from our thread, which would change a seeded host's
     # numbers. So they get a generator of their own.
     for loaded_name, loaded in list(sys.modules.items()):
@@ -87,7 +87,11 @@ def make_resource() -> Resource:
 
 def new_instance(resource: Resource) -> Resource:
     """The same service in this process. A fork must never share its parent's id."""
-    own: dict[str, str | int] = {"service.instance.id": str(uuid.uuid4())}
+    return as_instance(resource, str(uuid.uuid4()))
+
+
+def as_instance(resource: Resource, instance: str) -> Resource:
+    own: dict[str, str | int] = {"service.instance.id": instance}
     if "process.pid" in resource.attributes:
         own["process.pid"] = os.getpid()
     return resource.merge(Resource(own))

@@ -105,6 +105,11 @@ class Forward(Pass):
     ) -> tuple[Shape, tuple[int, int] | None]:
         signature = self._signature
         given = named_arguments(signature.names, args, kwargs)
+        if len(args) == 1 and isinstance(args[0], Mapping):  # as sentence-transformers passes them
+            given = {**given, **args[0]}
+        if "read_index" in given or type(given.get("cache")).__name__ == "HookedDummyCache":
+            # Continuous batching packs and pads its rows, and warms up on made-up ones.
+            return Shape("forward", on_host=given["input_ids"].is_cpu), None
         cache = cache_in(given) if signature.generates else None
         past = cached_length(cache)
         is_encoded = signature.has_encoder and (

@@ -4,32 +4,38 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from otel_opscope.data.vocabulary import as_label
-from otel_opscope.instrumentation import patches
+from otel_opscope.instrumentation import cuda, patches
 from otel_opscope.instrumentation.compilation import CALL_SLOT
 from otel_opscope.instrumentation.entry import Entry, entry_of
 from otel_opscope.instrumentation.forwards import Signature, can_generate
 from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.instrumentation.passes import Watched
-from otel_opscope.instrumentation.patches import Patch
 from otel_opscope.instrumentation.slots import add_slots, remove_slots
+from otel_opscope.instrumentation.threads import thread_patches
+from otel_opscope.instrumentation.tripwires import disarm
 from otel_opscope.instrumentation.waste import notice_waste
+from otel_opscope.runtime.patches import Patch, hold
 from otel_opscope.timers.backend import recorder
 
-# What we have changed outside the models, by library. Undone when the last model is.
+# What we have changed outside the models, by library. Undone when the last model is, unless
+# models that are yet to be found need it.
 _adapted: dict[str, ExitStack] = {}
+_awaiting_models: list[None] = []
 
 
 def instrument(model: nn.Module, name: str | None) -> None:
     root = _uncompiled(model)
     with patches.lock:
+        for part in model.modules():
+            disarm(part)
         entry = entry_of(root)
         if entry and entry.is_root:
             entry.watched.name = name or entry.watched.name
@@ -62,15 +68,51 @@ def uninstrument(model: nn.Module) -> None:
                     vars(module)[CALL_SLOT] = held.inner
         remove_slots(_uncompiled(model).modules())
         Watched.everything.discard(entry.watched)
-        while _adapted and not Watched.everything:
-            _adapted.popitem()[1].close()
+        _release_libraries()
 
 
-def _name_of(model: nn.Module) -> str:
+def add_door(root: nn.Module, part: nn.Module) -> None:
+    """A call of this part that comes from outside any step is a step of the whole."""
+    if (entry := entry_of(root)) and entry_of(part) is None:
+        _attach(part, entry.watched)
+
+
+def source_of(model: nn.Module) -> str | None:
+    """The hub id or folder that it was loaded from."""
     source = getattr(getattr(model, "config", None), "name_or_path", None)
     if isinstance(source, str) and os.path.isdir(source):
         source = os.path.basename(os.path.abspath(source))
-    return as_label(source if source and isinstance(source, str) else type(model).__name__, "name")
+    return as_label(source, "name") if source and isinstance(source, str) else None
+
+
+def torch_adapted() -> AbstractContextManager[None]:
+    return _kept(_adapt_torch)
+
+
+def transformers_adapted() -> AbstractContextManager[None]:
+    return _kept(_adapt_transformers)
+
+
+@contextmanager
+def _kept(adapt: Callable[[], None]) -> Iterator[None]:
+    with patches.lock:
+        adapt()
+        _awaiting_models.append(None)
+    try:
+        yield
+    finally:
+        with patches.lock:
+            _awaiting_models.pop()
+            _release_libraries()
+
+
+def _release_libraries() -> None:
+    while _adapted and not (Watched.everything or _awaiting_models):
+        _adapted.popitem()[1].close()
+
+
+def _name_of(model: nn.Module) -> str:
+    return source_of(model) or as_label(type(model).__name__, "name")
 
 
 def _attach(module: nn.Module, watched: Watched, *, is_root: bool = False) -> None:
@@ -123,17 +165,15 @@ def _attach_wrapper(wrapper: nn.Module, root: nn.Module) -> None:
 
 
 def _hold(library: str, wanted: list[Patch]) -> None:
-    undo = _adapted[library] = ExitStack()
-    for patch in wanted:
-        patch.hold()
-        undo.callback(patch.release)
+    hold(_adapted.setdefault(library, ExitStack()), *wanted)
 
 
 def _adapt_transformers() -> None:
     if "transformers" not in _adapted:
+        from otel_opscope.instrumentation.batching import batching_patches
         from otel_opscope.instrumentation.transformers_adapter import generation_patches
 
-        _hold("transformers", generation_patches())
+        _hold("transformers", [*generation_patches(), *batching_patches()])
 
 
 def _adapt_torch() -> None:
@@ -162,8 +202,11 @@ def _adapt_torch() -> None:
         [
             Patch(nn.Module, "compile", compile_keeping_entry),
             Patch(nn.Module, "_replicate_for_data_parallel", replicate_without_us),
+            *thread_patches(),
         ],
     )
+    cuda.start()
+    _adapted["torch"].callback(cuda.stop)
 
 
 def _adapt_compile() -> None:

@@ -9,13 +9,13 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from transformers.generation import GenerationMixin, StoppingCriteriaList
 
 from otel_opscope.instrumentation.compilation import is_recording
-from otel_opscope.instrumentation.entry import entry_of
 from otel_opscope.instrumentation.generation import Generation, current_generation
 from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.instrumentation.patches import Patch
 from otel_opscope.instrumentation.tensors import named_arguments
+from otel_opscope.instrumentation.threads import as_request
+from otel_opscope.instrumentation.tripwires import watched_of
 from otel_opscope.timers.ledger import ledger
-from otel_opscope.timers.requests import open_request, request
 
 
 class _ReportingCriteria(StoppingCriteriaList):  # type: ignore[misc]
@@ -46,22 +46,21 @@ def generation_patches() -> list[Patch]:
 
 def _followed(original: Any) -> Any:
     def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        entry = None if is_compiling() else entry_of(self)
+        watched = None if is_compiling() else watched_of(self)
         # These run loops of their own, which may never ask the stopping criteria.
         is_custom = kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged"
-        if entry is None or is_custom or not ledger.enabled or is_recording():
+        if watched is None or is_custom or not ledger.enabled or is_recording():
             return original(self, *args, **kwargs)
         is_encoded = kwargs.get("encoder_outputs") is not None
-        generation, result = Generation(entry.watched, self, is_encoded=is_encoded), None
+        generation, result = Generation(watched, self, is_encoded=is_encoded), None
 
         def finish(kind: object, error: BaseException | None, traceback: object) -> None:
             with guarded:
                 generation.finish(result, error)
 
         with ExitStack() as opened:
-            if open_request() is None:
-                with guarded:
-                    opened.enter_context(request(entry.watched.name))
+            with guarded:
+                opened.enter_context(as_request(watched.name, "text_completion"))
             opened.callback(current_generation.reset, current_generation.set(generation))
             opened.push(finish)
             result = original(self, *args, **kwargs)

@@ -2,34 +2,39 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.trace import TracerProvider
 from prometheus_client import REGISTRY, CollectorRegistry
 from prometheus_client.metrics_core import Metric
 
-from otel_opscope.data.profile import Aggregates
 from otel_opscope.data.step import RequestRecord
 from otel_opscope.export import otlp, spans
-from otel_opscope.export.catalogue import Reading
+from otel_opscope.export.catalogue import Exemplars, Reading
 from otel_opscope.export.prometheus import CatalogueCollector
 from otel_opscope.runtime.governor import Governor, Urgency
+from otel_opscope.runtime.lifetime import Lifetime
 from otel_opscope.runtime.metric_pusher import MetricPusher
 from otel_opscope.runtime.overhead import counted_as_overhead
 from otel_opscope.runtime.server import MetricsServer
 from otel_opscope.runtime.settings import Settings
 from otel_opscope.runtime.span_pump import SpanPump
+from otel_opscope.runtime.tree.address import HubAddress
 from otel_opscope.timers.backend import recorder
 from otel_opscope.timers.ledger import ledger
 from otel_opscope.timers.reading import read_gauges, read_profile
 from otel_opscope.timers.step_records import span_count, step_record, unix_offset_ns
 from otel_opscope.timers.steps import Step
+
+if TYPE_CHECKING:
+    from otel_opscope.runtime.tree.hub import Hub
 
 _STOP_SECONDS = 0.1
 # Spans are flushed first, so that the metrics carry their exemplars and losses. A silent Collector
@@ -46,6 +51,10 @@ class Destinations:
     tracer_provider: TracerProvider | None = None
     registry: CollectorRegistry | None = None
     pushes_metrics: bool = True
+    hub: "Hub | None" = None
+    """Has the numbers of the processes below this one, which are exported with ours."""
+    member_of: HubAddress | None = None
+    """The hub that exports this process's metrics, so that we must not."""
 
     def __post_init__(self) -> None:
         for name, method in (("tracer_provider", "get_tracer"), ("registry", "register")):
@@ -72,11 +81,11 @@ class Exporters:
         self.destinations = to
         self._settings, self._governor = settings, governor
         self._started_ns = recorder.now()
-        self._retired: Aggregates | None = None
+        self.lifetime = Lifetime()
         self._seen_provider: object = None
         self.on_new_provider: Callable[[], None] | None = None
         self._pump: SpanPump | None = None
-        self._registry = REGISTRY if to.registry is None else to.registry
+        self._registry = to.registry or (CollectorRegistry() if to.member_of else REGISTRY)
         self._collector = _CountedCollector(self.read)
         try:
             self._registry.register(self._collector)
@@ -84,37 +93,42 @@ class Exporters:
             _log.warning("Metrics are not in the Prometheus registry: %s", error)
         # A fork starts us under the ledger's lock, where waiting for the detectors could hang.
         resource = otlp.new_instance(parent._resource) if parent else otlp.make_resource()
+        if tree := to.member_of or (to.hub and to.hub.address):
+            resource = otlp.as_instance(resource, tree.instance)
         self._resource: Resource = resource
         self._pump = _started(
             "Spans are not exported", SpanPump, to.tracer_provider, resource, self._settle
         )
         self._pusher = self._server = None
-        if to.pushes_metrics and otlp.wants_otlp(
-            "metrics", only_if_named=settings.port is not None
-        ):
+        pushes = to.pushes_metrics and not to.member_of
+        if pushes and otlp.wants_otlp("metrics", only_if_named=settings.port is not None):
             self._pusher = _started("Metrics are not pushed", MetricPusher, self.read, resource)
-        if settings.port is not None and parent is None:
+        # A member inherits the hub's port, and serves only another that its code names.
+        is_hubs = to.member_of and str(settings.port) == os.environ.get("OPSCOPE_PORT", "").strip()
+        if settings.port is not None and parent is None and not is_hubs:
             self._server = _started(
                 f"Metrics are not served on {settings.host} port {settings.port}",
                 MetricsServer,
                 (settings.host, settings.port),
                 self._registry,
-                read_profile,
+                (lambda: self.read(close_up=True).profile) if to.hub else read_profile,
                 settings.budget,
             )
 
-    def read(self) -> Reading:
-        with ledger.lock:
-            profile, retired = read_profile(), self._retired
-        return Reading(
-            profile if retired is None else Aggregates.merge([retired, profile]),
-            read_gauges(self._started_ns),
-            self._pump.writer.exemplars if self._pump else {},
-        )
+    @property
+    def url(self) -> str | None:
+        return self._server.url if self._server else None
 
-    def retire(self, profile: Aggregates) -> None:
-        """Keeps what a reset took out of the ledger, so that no exported counter goes down."""
-        self._retired = Aggregates.merge([self._retired or Aggregates(), profile])
+    @property
+    def exemplars(self) -> Exemplars:
+        return self._pump.writer.exemplars if self._pump else {}
+
+    def read(self, *, close_up: bool = False) -> Reading:
+        if hub := self.destinations.hub:
+            hub.ask(close_up=close_up)
+        profile = self.lifetime.read(close_up=close_up)
+        own = Reading(profile, read_gauges(self._started_ns), self.exemplars)
+        return hub.added_to(own) if hub else own
 
     def trace_context(self) -> object:
         return spans.current_context()

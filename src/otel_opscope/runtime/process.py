@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING
 from otel_opscope.cost.peaks import PeakFinder
 from otel_opscope.data.step import RequestRecord
 from otel_opscope.report.steps import encode_table
+from otel_opscope.runtime.endings import Endings
 from otel_opscope.runtime.fork_gate import fork_gate
 from otel_opscope.runtime.governor import Governor
 from otel_opscope.runtime.settings import Settings, read_settings
+from otel_opscope.runtime.tree.place import Place
 from otel_opscope.timers import kept_steps
+from otel_opscope.timers.backend import warn_if_unbuilt
 from otel_opscope.timers.ledger import ledger
 from otel_opscope.timers.reading import read_profile
 from otel_opscope.timers.requests import open_request
@@ -30,6 +33,11 @@ class Process:
         self.exporters: Exporters | None = None
         self.started: Destinations | None = None  # set even if disabled, when nothing exports
         self._inherited: list[Exporters] = []  # kept: closing them would disturb the parent's
+        self.place = Place(lambda: self.exporters.exemplars if self.exporters else {})
+        self.endings = Endings(self._end)
+        self.is_attached = False
+        """Whether we were put into a program that may know nothing of us."""
+        self._started_unasked = False
         self._lifecycle = threading.RLock()
         self._configure(read_settings({}, lenient=True))
         ledger.observer = self
@@ -42,12 +50,34 @@ class Process:
 
     def start(self, to: "Destinations", settings: Settings) -> None:
         with self._lifecycle:
+            if self._started_unasked:  # the program's own choices come before ours
+                self.shutdown()
             if self.started is None:
                 ledger.on_next_label_set = None
                 self._configure(settings)
                 if settings.enabled:
                     self._start_exporters(to, None)
                 self.started = to
+
+    def attach(self) -> None:
+        """Exports start with the first thing timed, so that idle processes cost nothing."""
+        with self._lifecycle:
+            if self.is_attached or not self.settings.enabled:
+                return
+            self.is_attached = True
+            is_hub = not self.place.find_hub() and self.settings.port is not None
+            if self.started:
+                if self.exporters and self.place.above:
+                    self.exporters.stop()
+                    self._start_exporters(self.started, None)
+                return
+            self.endings.arm()
+            if is_hub:
+                self.place.become_hub().start()
+            if is_hub or ledger.scopes or ledger.regions:
+                self._start_unasked()
+            else:
+                ledger.on_next_label_set = self._start_unasked
 
     def flush(self, timeout: float) -> bool:
         exporters = self.exporters
@@ -70,13 +100,17 @@ class Process:
     def reset(self) -> None:
         with ledger.lock:
             profile = read_profile(clear=True)
+            self.place.retire(profile)
             if self.exporters:
-                self.exporters.retire(profile)
+                self.exporters.lifetime.retire(profile)
             else:
                 ledger.free_label_sets()
 
     def trace_context(self) -> object:
         try:
+            if begin := ledger.on_next_label_set:  # or the first request would have no parent
+                ledger.on_next_label_set = None
+                begin()
             return (exporters := self.exporters) and exporters.trace_context()
         except Exception as error:
             ledger.fault(error)
@@ -99,6 +133,8 @@ class Process:
                 kept_steps.keep(step)
                 if exporters := self.exporters:
                     exporters.trace_step(step, urgency)
+            if warm_up := self.place.warm_up:
+                warm_up.step_ended(step, self.governor)
             if self.settings.encode_profile:
                 table = encode_table(thunk_totals(step), step.wall_ns, step.known_gpu_ns())
                 print(table, end="", file=sys.stderr)
@@ -127,52 +163,54 @@ class Process:
     def _start_exporters(self, to: "Destinations", parent: "Exporters | None") -> None:
         from otel_opscope.runtime.exporters import Exporters
 
-        exporters = Exporters(to, self.settings, self.governor, parent)
+        exporters = Exporters(self.place.join(to), self.settings, self.governor, parent)
         exporters.on_new_provider = self._exit_first
         self.exporters, self.started = exporters, to
         self._exit_first()
-        if util := sys.modules.get("multiprocessing.util"):
-            self._exit_with_child()
-            # A forkserver's child imports the main module first, then forgets its finalizers.
-            util.register_after_fork(exporters, lambda _: self._exit_with_child())
+        self.endings.arm()
+
+    def _start_unasked(self, parent: "Exporters | None" = None) -> None:
+        # The ledger's lock may be held, so never wait. Whoever has this is starting or stopping.
+        if not self._lifecycle.acquire(blocking=False):
+            return
+        try:
+            from otel_opscope.runtime.exporters import Destinations
+
+            if self.started is None:
+                self._start_exporters(parent.destinations if parent else Destinations(), parent)
+                self._started_unasked = parent is None
+                warn_if_unbuilt()
+        except Exception as error:
+            ledger.fault(error)
+        finally:
+            self._lifecycle.release()
 
     def _stop(self) -> None:
         exporters, self.exporters, self.started = self.exporters, None, None
+        self._started_unasked = False
         if exporters:
-            atexit.unregister(self.shutdown)
             exporters.stop()
+        if not self.is_attached:
+            atexit.unregister(self._end)
+            self.endings.disarm()
         self._configure(read_settings({}, lenient=True))
 
-    def _exit_with_child(self) -> None:
-        """A multiprocessing child ends with `os._exit`, which skips atexit."""
-        util = sys.modules["multiprocessing.util"]
-        if self.exporters and util.process.parent_process():
-            util.Finalize(None, self._child_ended, exitpriority=0)
-
-    def _child_ended(self) -> None:
-        """Before Python 3.13, multiprocessing waits for the child's threads only after this."""
-        join_threads = getattr(threading, "_shutdown", None)
-        others = (each for each in threading.enumerate() if each is not threading.main_thread())
-        if join_threads is None or all(each.daemon for each in others):
+    def _end(self) -> None:
+        try:
             self.shutdown()
-            return
-
-        def join_threads_then_exit() -> None:
-            try:
-                join_threads()
-            finally:
-                self.shutdown()
-
-        threading._shutdown = join_threads_then_exit  # type: ignore[attr-defined]
+        finally:
+            self.place.leave()
 
     def _exit_first(self) -> None:
         """Handlers run newest first, and our spans must reach a provider before it shuts down."""
-        atexit.unregister(self.shutdown)
-        atexit.register(self.shutdown)
+        atexit.unregister(self._end)
+        atexit.register(self._end)
 
     def _forked(self) -> None:
         fork_gate.after_fork_in_child()
-        self._lifecycle = threading.RLock()
+        self._lifecycle, self._started_unasked = threading.RLock(), False
+        self.endings.forked()
+        self.place.forked()
         # The parent will count these, even if the child also runs to the end of their blocks.
         for inherited in (open_step(), open_request()):
             while inherited is not None:
@@ -185,19 +223,9 @@ class Process:
             self.exporters = self.started = None  # the child may start its own, on another port
             self._inherited.append(parent)
             parent.abandon()
-            # Most children, such as data loaders, time nothing and should export nothing.
-            ledger.on_next_label_set = lambda: self._resume(parent)
-
-    def _resume(self, parent: "Exporters") -> None:
-        # The ledger's lock is held, so never wait. Whoever has this one is starting or stopping.
-        if not self._lifecycle.acquire(blocking=False):
-            return
-        try:
-            self._start_exporters(parent.destinations, parent)
-        except Exception as error:
-            ledger.fault(error)
-        finally:
-            self._lifecycle.release()
+        # Most children, such as data loaders, time nothing and should export nothing.
+        if parent or self.is_attached:
+            ledger.on_next_label_set = lambda: self._start_unasked(parent)
 
 
 process = Process()

@@ -2,6 +2,8 @@
 
 import itertools
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from otel_opscope.data.step import RequestRecord, RequestStart
@@ -14,6 +16,8 @@ from otel_opscope.timers.sites import to_count, to_ns
 
 _current: ContextVar["Request | None"] = ContextVar("opscope_request", default=None)
 _ids = itertools.count()
+NOT_FAILURES = {"GeneratorExit"}
+"""Exceptions that only stop work which nobody wants any more."""
 
 
 def open_request() -> "Request | None":
@@ -21,9 +25,19 @@ def open_request() -> "Request | None":
     return None if request is None or request.ended else request
 
 
+@contextmanager
+def serving(request: "Request") -> Iterator[None]:
+    """Makes a request that began elsewhere the open one."""
+    token = _current.set(request)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
 def error_name(error: BaseException | None) -> str:
-    """Only the type: a message may quote a prompt. A closed generator has not failed."""
-    if error is None or isinstance(error, GeneratorExit):
+    """Only the type: a message may quote a prompt."""
+    if error is None or type(error).__name__ in NOT_FAILURES:
         return ""
     return as_label(type(error).__name__, "error")
 
@@ -52,7 +66,13 @@ def count_request(
 class Request:
     """One request in flight."""
 
-    def __init__(self, timer: "RequestTimer", start_ns: int | None = None) -> None:
+    def __init__(
+        self, timer: "RequestTimer", start_ns: int | None = None, handed_context: object = None
+    ) -> None:
+        """`handed_context` is that of the thread or process which handed it to this one."""
+        context = ledger.observer.trace_context() if ledger.observer else None
+        if handed_context and not getattr(context, "is_valid", False):
+            context = handed_context
         now_ns = recorder.now()
         self.timer = timer
         self.outer: Request | None = None
@@ -65,7 +85,6 @@ class Request:
         self._tokens_a_sequence = 0.0
         self._tokens: tuple[int, int] | None = None
         self._counts_own_tokens = False
-        context = ledger.observer.trace_context() if ledger.observer else None
         self.record = request_start(timer.labels, self.start_ns + self.unix_offset_ns, context)
         if self.ended:
             return
@@ -82,6 +101,10 @@ class Request:
         if not self._counts_own_tokens:
             self._counts_own_tokens, self._tokens, self._tokens_a_sequence = True, None, 0.0
         self._add(input, output, 1, recorder.now())
+
+    def add_written(self, tokens: int, samples: int) -> None:
+        """As `add_tokens`, for one of several samples of its prompt, and without the checks."""
+        self._add(0, tokens, samples, recorder.now())
 
     def add_step_tokens(self, input: int, output: int, sequences: int, at_ns: int | None) -> None:
         if not self._counts_own_tokens:

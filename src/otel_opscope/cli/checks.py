@@ -1,0 +1,202 @@
+"""The checks of `opscope doctor`."""
+
+import errno
+import importlib.metadata
+import logging
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from otel_opscope.cli.run import DEFAULT_PORT
+from otel_opscope.cost.peaks import PeakFinder
+from otel_opscope.data.profile import Aggregates, Peaks
+from otel_opscope.export import otlp
+from otel_opscope.report.layout import scaled
+from otel_opscope.runtime.process import process
+from otel_opscope.runtime.settings import Settings, read_settings
+from otel_opscope.timers.backend import recorder
+
+_EXPORT_SECONDS = 3
+_TRIAL_SECONDS = 300
+_PEAK_SETTINGS = "OPSCOPE_PEAK_FLOPS_PER_SECOND and OPSCOPE_PEAK_BYTES_PER_SECOND"
+_LIBRARIES = {
+    "transformers": "`generate`, continuous batching and `transformers serve` give tokens",
+    "sentence-transformers": "each `encode` or `predict` is a request",
+    "opentelemetry-instrumentation": "`opentelemetry-instrument` attaches us too",
+}
+# In a child: it tries the real thing, and torch may take long to load, or crash.
+_TRIAL = """
+from otel_opscope.attach.activation import activate
+activate()
+import torch, otel_opscope
+torch.nn.Linear(2, 2)(torch.ones(1, 2))
+assert otel_opscope.snapshot().bricks, "a model's call was not timed"
+print(*map(torch.cuda.get_device_name, range(torch.cuda.device_count())), sep="\\n")
+"""
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "note", "FAIL"]
+    subject: str
+    text: str
+    fix: str = ""
+
+
+def findings() -> Iterator[Finding]:
+    try:
+        settings = read_settings({})
+    except ValueError as error:
+        yield Finding("FAIL", "settings", str(error), "correct that variable, or unset it")
+        settings = process.settings
+    if not settings.enabled:
+        yield Finding("FAIL", "settings", "nothing is timed", "unset OPSCOPE_ENABLED")
+    yield _recorder()
+    accelerators: list[str] = []
+    yield _torch(accelerators)
+    yield from _libraries()
+    yield from _peaks(settings, accelerators)
+    yield _port(settings)
+    yield _endpoint("traces", otlp.wants_otlp("traces"))
+    yield _endpoint("metrics", otlp.wants_otlp("metrics", only_if_named=True))
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _recorder() -> Finding:
+    if recorder.NAME == "native":
+        return Finding("ok", "recorder", "native")
+    fix = "install a C compiler and Python's headers, then reinstall with --no-cache-dir"
+    if os.environ.get("OPSCOPE_RECORDER", "").strip().lower() == "python":
+        fix = "unset OPSCOPE_RECORDER"
+    return Finding("note", "recorder", "python, which is slower, so fewer steps are detailed", fix)
+
+
+def _torch(accelerators: list[str]) -> Finding:
+    if (version := _version("torch")) is None:
+        text = f"not installed for {sys.executable}, so only your own timers would count"
+        return Finding("note", "torch", text, "install otel-opscope where the server's torch is")
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("OTEL_", "OPSCOPE_"))}
+    fix = "check that torch itself runs; if so, use a release that docs/install.md lists"
+    try:
+        trial = subprocess.run(
+            [sys.executable, "-c", _TRIAL],
+            env=kept,
+            capture_output=True,
+            text=True,
+            timeout=_TRIAL_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return Finding("FAIL", f"torch {version}", f"no answer in {_TRIAL_SECONDS} s", fix)
+    if trial.returncode:
+        cause = trial.stderr.strip().rpartition("\n")[2] or f"exit status {trial.returncode}"
+        return Finding("FAIL", f"torch {version}", cause, fix)
+    accelerators += dict.fromkeys(filter(None, trial.stdout.splitlines()))
+    return Finding("ok", f"torch {version}", "a trial model was found at its first call, and timed")
+
+
+def _libraries() -> Iterator[Finding]:
+    for package, text in _LIBRARIES.items():
+        if version := _version(package):
+            yield Finding("ok", f"{package} {version}", text)
+
+
+def _peaks(settings: Settings, accelerators: list[str]) -> Iterator[Finding]:
+    finder = PeakFinder(settings.peak_flops_per_second, settings.peak_bytes_per_second)
+    cpu_fix = f"run `opscope peaks` on an idle machine, or set {_PEAK_SETTINGS}"
+    yield _roofs("the CPU", finder.find("cpu", "float32", "host"), cpu_fix)
+    for name in accelerators:
+        yield _roofs(name, finder.find(name, "bfloat16", "device"), f"set {_PEAK_SETTINGS}")
+
+
+def _roofs(device: str, peaks: Peaks | None, fix: str) -> Finding:
+    subject = f"peaks of {device}"
+    if peaks is None:
+        return Finding("note", subject, "unknown, so its bricks have no floor or bottleneck", fix)
+    sides = (
+        (peaks.flops_per_second, "FLOP/s", peaks.flops_source),
+        (peaks.bytes_per_second, "B/s", peaks.bytes_source),
+    )
+    known = [f"{scaled(peak, unit)} ({source})" for peak, unit, source in sides if peak]
+    if len(known) < len(sides):
+        return Finding("note", subject, f"only {known[0]}", fix)
+    return Finding("ok", subject, f"{' and '.join(known)} in {peaks.dtype}")
+
+
+def _port(settings: Settings) -> Finding:
+    from prometheus_client import CollectorRegistry
+
+    from otel_opscope.runtime.server import MetricsServer
+
+    port = DEFAULT_PORT if settings.port is None else settings.port
+    subject = f"port {port} on {settings.host}"
+    try:
+        MetricsServer((settings.host, port), CollectorRegistry(), Aggregates, 0).release_port()
+    except OSError as error:
+        fix = "choose another with --port and --host, or OPSCOPE_PORT and OPSCOPE_HOST"
+        if error.errno == errno.EADDRINUSE:
+            fix += "; if your server is running with us now, that is why"
+        return Finding("FAIL", subject, error.strerror or str(error), fix)
+    return Finding("ok", subject, "free for /metrics")
+
+
+def _endpoint(signal: otlp.Signal, is_wanted: bool) -> Finding:
+    subject = f"OTLP {signal}"
+    if otlp.sdk_disabled():
+        return Finding("note", subject, "not sent", "unset OTEL_SDK_DISABLED")
+    if not is_wanted:
+        if signal == "metrics":
+            return Finding("ok", subject, "not pushed while a port is served")
+        fix = "set OTEL_EXPORTER_OTLP_ENDPOINT, and leave OTEL_TRACES_EXPORTER unset or otlp"
+        return Finding("note", subject, "sent only if the program has a provider of its own", fix)
+    try:
+        protocol = otlp.protocol(signal)
+        failure = _try_export(signal)
+    except Exception as error:
+        return Finding("FAIL", subject, str(error), "correct the OTEL_EXPORTER_OTLP_* variables")
+    where = f"{_without_secrets(otlp.variable(signal, 'ENDPOINT'))} over {protocol}"
+    if failure is None:
+        return Finding("ok", subject, f"{where} took an empty export")
+    fix = (
+        "start the Collector, or correct OTEL_EXPORTER_OTLP_ENDPOINT, _PROTOCOL and _HEADERS; "
+        "it usually takes grpc on port 4317 and http/protobuf on 4318"
+    )
+    return Finding("FAIL", subject, f"{where}: {failure}", fix)
+
+
+def _without_secrets(endpoint: str) -> str:
+    return re.sub(r"[^/]*@|\?.*", "", endpoint) or "the default endpoint"
+
+
+class _Complaints(logging.Handler):
+    """The stock exporters say why they failed only in their log."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.said.append(" ".join(record.getMessage().split())[:300])
+
+
+def _try_export(signal: otlp.Signal) -> str | None:
+    from opentelemetry.sdk.metrics.export import MetricsData
+
+    complaints, log = _Complaints(), logging.getLogger("opentelemetry")
+    log.addHandler(complaints)
+    try:
+        exporter = otlp.make_exporter(signal, timeout=_EXPORT_SECONDS)
+        result = exporter.export([] if signal == "traces" else MetricsData([]))
+        exporter.shutdown()
+    except OSError as error:
+        return str(error)
+    finally:
+        log.removeHandler(complaints)
+    return None if result.name == "SUCCESS" else next(iter(complaints.said), "it was refused")

@@ -1,0 +1,114 @@
+"""`opscope run`: starts a command with us inside, and exports the numbers of all its processes."""
+
+import argparse
+import contextlib
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry
+
+from otel_opscope.attach import activation, bootstrap
+from otel_opscope.cli.child import Child, end_like
+from otel_opscope.cli.options import between
+from otel_opscope.cli.run_report import final_report
+from otel_opscope.cost.measured import read_measured
+from otel_opscope.report.layout import printable
+from otel_opscope.results import Profile
+from otel_opscope.runtime import warm_up
+from otel_opscope.runtime.exporters import Destinations
+from otel_opscope.runtime.process import process
+from otel_opscope.runtime.settings import Settings, read_settings
+from otel_opscope.runtime.tree.hub import Hub
+
+DEFAULT_PORT = 9464
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "opscope run [--host H] [--port N] [--save FILE] [--report] -- COMMAND..."
+    add = parser.add_argument
+    add("--host", metavar="H", help="where to serve the metrics; default: 127.0.0.1")
+    add("--port", metavar="N", type=between(0, 65535), help="default: 9464; 0 takes a free one")
+    add("--save", metavar="FILE", help="write the profile here when the command ends")
+    add("--report", action="store_true", help="detail more steps, and print a report at the end")
+    add("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
+
+
+def run(chosen: argparse.Namespace) -> int:
+    command = chosen.words[1:] if chosen.words[:1] == ["--"] else chosen.words
+    if not command:
+        raise ValueError("no command was given, as in: opscope run -- python server.py")
+    given = {name: getattr(chosen, name) for name in ("host", "port")}
+    settings = read_settings({name: value for name, value in given.items() if value is not None})
+    if not settings.enabled:
+        _say("OPSCOPE_ENABLED is off, so nothing is timed")
+        return end_like(Child(command, os.environ).wait())
+    if settings.port is None:
+        settings = replace(settings, port=DEFAULT_PORT)
+    if chosen.save:
+        _check_writable(Path(chosen.save))
+
+    hub = process.place.become_hub()
+    child = Child(command, _environment(settings, details_more=chosen.report))
+    try:
+        _export(hub, settings)
+    except Exception as error:  # the command is running, and must not suffer for it
+        _say(f"metrics are not exported: {error}")
+    status = child.wait()
+    try:
+        _conclude(hub, chosen)
+    except (OSError, ValueError) as error:
+        if not status:
+            raise
+        _say(str(error))
+    return end_like(status)
+
+
+def _environment(settings: Settings, *, details_more: bool) -> dict[str, str]:
+    folder = str(Path(bootstrap.__file__).parent)
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")])),
+        "OPSCOPE_PORT": str(settings.port),
+        activation.VARIABLE: "1",
+        warm_up.VARIABLE: "1" if details_more else "",
+    }
+
+
+def _export(hub: Hub, settings: Settings) -> None:
+    hub.start()
+    # Our own processor time and memory would pass for the server's in the default registry.
+    process.start(Destinations(registry=CollectorRegistry()), settings)
+    if url := process.exporters and process.exporters.url:
+        _say(f"the live page is at {url}/ and the metrics at {url}/metrics")
+    if not (settings.peak_flops_per_second or settings.peak_bytes_per_second or read_measured()):
+        _say("ops on this CPU have no roofline until you run `opscope peaks` once")
+
+
+def _conclude(hub: Hub, chosen: argparse.Namespace) -> None:
+    exporters = process.exporters
+    profile = Profile(**vars(exporters.read(close_up=True).profile)) if exporters else Profile()
+    try:
+        if chosen.save:
+            profile.save(chosen.save)
+    finally:
+        process.shutdown()
+        if chosen.report:
+            sys.stdout.write(final_report(profile, hub.warm_up()))
+            sys.stdout.flush()
+
+
+def _check_writable(path: Path) -> None:
+    """Now, and not after a day of serving."""
+    if path.is_dir():
+        raise ValueError(f"{path}: it is a folder")
+    existing = next(each for each in (path, *path.absolute().parents) if each.exists())
+    if not (os.access(existing, os.W_OK) and (existing == path or existing.is_dir())):
+        raise ValueError(f"{path}: it cannot be written")
+
+
+def _say(text: str) -> None:
+    if sys.stderr:
+        with contextlib.suppress(OSError):
+            print(printable(f"opscope: {text}"), file=sys.stderr, flush=True)

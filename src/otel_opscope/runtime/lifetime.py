@@ -1,0 +1,28 @@
+"""The ledger's totals with what resets took out of them, so that no exported counter falls."""
+
+from otel_opscope.data.profile import Aggregates
+from otel_opscope.timers.ledger import ledger
+from otel_opscope.timers.reading import read_profile
+
+_TRIES = 2
+
+
+class Lifetime:
+    def __init__(self) -> None:
+        self._retired: Aggregates | None = None
+
+    def retire(self, profile: Aggregates) -> None:
+        """The caller has held the ledger's lock since it took these out."""
+        self._retired = Aggregates.merge([self._retired or Aggregates(), profile])
+
+    def read(self, *, close_up: bool) -> Aggregates:
+        """Without the lock, which the serving thread needs. A reset meanwhile means a new try."""
+        for _ in range(_TRIES):
+            retired, profile = self._retired, read_profile(close_up=close_up)
+            with ledger.lock:
+                if retired is self._retired:
+                    break
+        else:
+            with ledger.lock:
+                retired, profile = self._retired, read_profile(close_up=close_up)
+        return profile if retired is None else Aggregates.merge([retired, profile])

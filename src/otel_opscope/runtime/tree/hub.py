@@ -1,0 +1,129 @@
+"""Takes in the members' numbers, on a thread for each."""
+
+import contextlib
+import hmac
+import secrets
+import socket
+import threading
+import time
+from dataclasses import dataclass, replace
+
+from otel_opscope.data.close_up import CloseUp
+from otel_opscope.data.profile import Aggregates
+from otel_opscope.export.catalogue import Reading
+from otel_opscope.runtime.overhead import counted_as_overhead
+from otel_opscope.runtime.tree import messages
+from otel_opscope.runtime.tree.address import HOST, HubAddress
+from otel_opscope.runtime.tree.messages import Handover
+from otel_opscope.runtime.tree.totals import Totals
+from otel_opscope.timers.ledger import ledger
+
+ANSWER_SECONDS = 2.0
+MAX_CONNECTIONS = 1024
+_GREETING_SECONDS = 10.0
+
+
+@dataclass
+class _Link:
+    latest: Handover | None = None
+    is_asked: bool = False
+
+
+class Hub:
+    def __init__(self, instance: str) -> None:
+        self._listener = socket.create_server((HOST, 0), backlog=MAX_CONNECTIONS)
+        self._listener.settimeout(None)  # the host may have set a default
+        self.address = HubAddress(self._listener.getsockname()[1], secrets.token_hex(16), instance)
+        self._links: dict[socket.socket, _Link] = {}
+        self._gone = Totals()
+        self._changed = threading.Condition()
+        self._asking = threading.Lock()
+
+    def start(self) -> None:
+        threading.Thread(target=self._accept, name="opscope-hub", daemon=True).start()
+
+    def abandon(self) -> None:
+        """In a forked child: these sockets are the parent's."""
+        for each in (self._listener, *self._links):
+            each.close()
+
+    def ask(self, *, close_up: bool) -> None:
+        """Has every member hand over. One that is still late from last time is not waited for."""
+        with self._asking, self._changed:
+            awaited = []
+            for connection, link in self._links.items():
+                if link.latest and not link.is_asked:
+                    link.is_asked = True
+                    awaited.append(link)
+                    with contextlib.suppress(OSError):  # its thread will find it gone
+                        messages.ask(connection, close_up=close_up)
+            self._changed.wait_for(
+                lambda: not any(each.is_asked for each in awaited), ANSWER_SECONDS
+            )
+            late = sum(link.is_asked for link in self._links.values())
+        if late:
+            ledger.drop("handover", "late", late)
+
+    def added_to(self, own: Reading) -> Reading:
+        """The whole tree's numbers, as last handed over."""
+        return self._totals().added_to(own)
+
+    def warm_up(self) -> Aggregates:
+        return self._totals().warm_up
+
+    def _totals(self) -> Totals:
+        with self._changed:
+            gone, living = self._gone, [link.latest for link in self._links.values()]
+        return gone.with_living(filter(None, living))
+
+    def _accept(self) -> None:
+        while self._listener.fileno() >= 0:
+            try:
+                connection = self._listener.accept()[0]
+            except OSError:  # out of descriptors, perhaps for a moment
+                time.sleep(0.1)
+                continue
+            with self._changed:
+                if has_room := len(self._links) < MAX_CONNECTIONS:
+                    link = self._links[connection] = _Link()
+            if has_room:
+                work = (connection, link)
+                threading.Thread(target=self._serve, args=work, daemon=True).start()
+            else:
+                ledger.drop("process", "too_many_connections")
+                connection.close()
+
+    def _serve(self, connection: socket.socket, link: _Link) -> None:
+        try:
+            with contextlib.suppress(OSError):
+                if self._is_member(connection):
+                    self._listen(connection, link)
+        except Exception as error:
+            ledger.fault(error)
+        if link.latest and not link.latest.is_last:
+            ledger.drop("process", "killed")
+        with self._changed:
+            if link.latest:
+                self._gone = self._gone.with_gone(link.latest, ledger.max_label_sets)
+            del self._links[connection]
+            link.is_asked = False
+            self._changed.notify_all()
+        connection.close()
+
+    def _is_member(self, connection: socket.socket) -> bool:
+        secret = self.address.secret.encode()
+        connection.settimeout(_GREETING_SECONDS)
+        given = messages.receive_exactly(connection, len(secret))
+        connection.settimeout(None)
+        return hmac.compare_digest(given, secret)
+
+    def _listen(self, connection: socket.socket, link: _Link) -> None:
+        while not (link.latest and link.latest.is_last):
+            with counted_as_overhead():
+                handover = messages.receive(connection)
+            if link.latest and handover.profile.close_up == CloseUp():  # it was not asked for
+                handover.profile = replace(handover.profile, close_up=link.latest.profile.close_up)
+            with self._changed:
+                link.latest = handover
+                link.is_asked &= not handover.answers
+                self._changed.notify_all()

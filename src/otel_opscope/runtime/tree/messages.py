@@ -1,0 +1,71 @@
+"""What a member hands to the hub. It is typed JSON, so the hub never runs what it is sent."""
+
+import socket
+
+import msgspec
+
+from otel_opscope.data.gauges import Gauges
+from otel_opscope.data.profile import Aggregates, Peaks
+from otel_opscope.export.catalogue import Exemplar, Exemplars
+
+MAX_MESSAGE_BYTES = 256 << 20
+_LENGTH_BYTES = 4
+ASK_FOR_SUMS, ASK_FOR_ALL = b"s", b"a"
+"""The hub's questions. All includes the close-up, which costs more."""
+# A host may have given SIGPIPE its default action, which would end it.
+_NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+class Handover(msgspec.Struct):
+    """Totals since the process began, so each replaces the one before."""
+
+    profile: Aggregates
+    running_ns: list[tuple[str, str, int]]
+    requests_active: dict[str, int]
+    requests_waiting: dict[str, int]
+    cache_used: dict[str, list[float]]
+    peaks: tuple[Peaks, ...]
+    recorder: str
+    exemplars: list[tuple[str, tuple[str, ...], dict[int, Exemplar]]]
+    warm_up: Aggregates | None = None
+    answers: bool = False
+    """Whether it was read after the hub's question arrived."""
+    is_last: bool = False
+
+    @classmethod
+    def of(cls, profile: Aggregates, now: Gauges, exemplars: Exemplars) -> "Handover":
+        return cls(
+            profile,
+            [(*labels, ns) for labels, ns in now.running_ns.items()],
+            now.requests_active,
+            now.requests_waiting,
+            now.cache_used,
+            now.peaks,
+            now.recorder,
+            [(*key, found.copy()) for key, found in exemplars.copy().items()],
+        )
+
+
+def ask(connection: socket.socket, *, close_up: bool) -> None:
+    connection.sendall(ASK_FOR_ALL if close_up else ASK_FOR_SUMS, _NO_SIGPIPE)
+
+
+def send(connection: socket.socket, handover: Handover) -> None:
+    body = msgspec.json.encode(handover)
+    connection.sendall(len(body).to_bytes(_LENGTH_BYTES, "big") + body, _NO_SIGPIPE)
+
+
+def receive(connection: socket.socket) -> Handover:
+    size = int.from_bytes(receive_exactly(connection, _LENGTH_BYTES), "big")
+    if size > MAX_MESSAGE_BYTES:
+        raise ValueError(f"a process sent {size} bytes; the limit is {MAX_MESSAGE_BYTES}")
+    return msgspec.json.decode(receive_exactly(connection, size), type=Handover)
+
+
+def receive_exactly(connection: socket.socket, size: int) -> bytearray:
+    received = bytearray()
+    while len(received) < size:
+        if not (part := connection.recv(size - len(received))):
+            raise ConnectionResetError("the other process has gone")
+        received += part
+    return received

@@ -1,0 +1,85 @@
+"""This process's place in a tree: its hub, a member, or neither."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from otel_opscope.data.profile import Aggregates
+from otel_opscope.runtime.lifetime import Lifetime
+from otel_opscope.runtime.tree import address
+from otel_opscope.runtime.tree.address import HubAddress, inherited_address
+from otel_opscope.timers.reading import read_gauges
+
+if TYPE_CHECKING:
+    from otel_opscope.export.catalogue import Exemplars
+    from otel_opscope.runtime.exporters import Destinations
+    from otel_opscope.runtime.tree.hub import Hub
+    from otel_opscope.runtime.tree.member import Member
+    from otel_opscope.runtime.tree.messages import Handover
+    from otel_opscope.runtime.warm_up import WarmUp
+
+_LAST_HANDOVER_SECONDS = 1.0
+
+
+class Place:
+    """It outlasts `shutdown()`, since the ledger's totals do, and they must count once."""
+
+    def __init__(self, exemplars: Callable[[], "Exemplars"]) -> None:
+        self._exemplars = exemplars
+        self.hub: Hub | None = None
+        self.above: HubAddress | None = None
+        self.warm_up: WarmUp | None = None
+        self._member: Member | None = None
+        self.lifetime = Lifetime()
+
+    def find_hub(self) -> bool:
+        self.above = None if self.hub else inherited_address()
+        return self.above is not None
+
+    def become_hub(self) -> "Hub":
+        """For the processes that this one starts from now on. The caller starts the hub."""
+        from otel_opscope.export.otlp import make_resource
+        from otel_opscope.runtime.tree.hub import Hub
+
+        self.above = None
+        self.hub = Hub(str(make_resource().attributes["service.instance.id"]))
+        os.environ[address.VARIABLE] = str(self.hub.address)
+        return self.hub
+
+    def join(self, to: "Destinations") -> "Destinations":
+        """Starts handing over, if there is a hub above. Says where exports then go."""
+        if self.above and self._member is None:
+            from otel_opscope.runtime import warm_up
+            from otel_opscope.runtime.tree.member import Member
+
+            self.warm_up = warm_up.WarmUp() if os.environ.get(warm_up.VARIABLE) else None
+            self._member = Member(self.above, self._read)
+            self._member.start()
+        return replace(to, hub=self.hub, member_of=self.above)
+
+    def retire(self, profile: Aggregates) -> None:
+        """Keeps what a reset took out of the ledger, so that none of the hub's counters falls."""
+        if self._member:
+            self.lifetime.retire(profile)
+
+    def leave(self) -> None:
+        if self._member:
+            self._member.finish(_LAST_HANDOVER_SECONDS)
+
+    def forked(self) -> None:
+        for inherited in (self.hub, self._member):
+            if inherited:
+                inherited.abandon()
+        self.above = self.hub.address if self.hub else self.above
+        self.hub = self._member = self.warm_up = None
+        self.lifetime = Lifetime()
+
+    def _read(self, close_up: bool) -> "Handover":
+        from otel_opscope.runtime.tree.messages import Handover
+
+        warm_up = self.warm_up.profile if self.warm_up else None
+        profile = self.lifetime.read(close_up=close_up)
+        handover = Handover.of(profile, read_gauges(0), self._exemplars())
+        handover.warm_up = warm_up
+        return handover
