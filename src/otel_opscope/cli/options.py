@@ -3,7 +3,7 @@
 import argparse
 import importlib.util
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 DTYPES = {
     "float32": ("fp32", "float"),
@@ -19,6 +19,16 @@ def between(low: int, high: int) -> Callable[[str], int]:
         if not (text.strip().isdecimal() and low <= int(text) <= high):
             raise argparse.ArgumentTypeError(f"must be from {low} to {high}, not {text!r}")
         return int(text)
+
+    return parse
+
+
+def number_between(low: float, high: float, suffix: str = "") -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if low <= (number := float(text.removesuffix(suffix))) <= high:
+                return number
+        raise argparse.ArgumentTypeError(f"must be from {low:g} to {high:,.0f}, not {text!r}")
 
     return parse
 

@@ -24,6 +24,10 @@ def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
 
 
+def add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
+
+
 def read_source(
     source: str,
     on_step: Callable[[StepRecord], None] | None = None,

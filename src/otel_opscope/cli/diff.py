@@ -1,0 +1,45 @@
+"""`opscope diff`: says what changed between two profiles, and can fail a CI job for it."""
+
+import argparse
+import sys
+
+from otel_opscope.cli.options import number_between
+from otel_opscope.cli.sources import SOURCE_HELP, add_output, read_source, tell, write_result
+from otel_opscope.report.diff.as_html import diff_html
+from otel_opscope.report.diff.as_json import diff_json
+from otel_opscope.report.diff.as_text import diff_text
+from otel_opscope.report.diff.profiles import compare
+from otel_opscope.report.diff.wording import title
+from otel_opscope.results import source_name
+
+_WRITERS = {"text": diff_text, "json": diff_json, "html": diff_html}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("before", metavar="BEFORE", help=SOURCE_HELP)
+    parser.add_argument("after", metavar="AFTER", help="likewise")
+    parser.add_argument(
+        "--fail-over",
+        metavar="PERCENT",
+        type=number_between(0, 1e6, suffix="%"),
+        help="exit 1 if any kind of step is slower by more than this, and not by noise or load",
+    )
+    parser.add_argument("--format", type=str.lower, choices=_WRITERS, default="text")
+    add_output(parser)
+
+
+def run(chosen: argparse.Namespace) -> int:
+    if chosen.before == chosen.after == "-":
+        raise ValueError("only one of BEFORE and AFTER can be standard input")
+    names = source_name(chosen.before), source_name(chosen.after)
+    diff = compare(read_source(chosen.before), read_source(chosen.after), names)
+    write_result(_WRITERS[chosen.format](diff).encode(), chosen.format, chosen.output)
+    worst = diff.worst
+    if chosen.fail_over is None or worst.real_percent <= chosen.fail_over:
+        return 0
+    sys.stdout.flush()  # so that the reason comes last in a CI log
+    tell(
+        f"{title(worst)} is {worst.real_percent:.1f}% slower, not counting noise or load; "
+        f"the limit is {chosen.fail_over:g}%"
+    )
+    return 1

@@ -1,0 +1,86 @@
+"""A diff as one page, with no script and nothing to fetch."""
+
+from collections.abc import Iterable
+from html import escape
+
+from otel_opscope.report.diff import wording
+from otel_opscope.report.diff.change import Change, Comparison
+from otel_opscope.report.diff.profiles import Diff
+from otel_opscope.report.layout import as_text, printable
+
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>opscope diff</title>
+<style>
+:root { color-scheme: light dark; --slower: #b3261e; --faster: #17693a; --dim: #5f6670; }
+@media (prefers-color-scheme: dark) {
+  :root { --slower: #ff8a80; --faster: #6fd394; --dim: #a2a9b3; }
+}
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: auto; padding: 1rem; }
+h1, h2, p, li { overflow-wrap: anywhere; }
+h1 { font-size: 1.3rem; }
+h2 { font-size: 1.1rem; margin: 2rem 0 0; }
+p, ul { margin: .4rem 0; }
+p { color: var(--dim); }
+[role=region] { overflow-x: auto; }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
+th, td { padding: .2rem .5rem; text-align: right; white-space: nowrap; }
+tr { border-bottom: 1px solid #8884; }
+th:first-child { text-align: left; white-space: normal; overflow-wrap: anywhere; min-width: 9rem; }
+tbody th { font-weight: normal; }
+tfoot, .slower, .faster { font-weight: 600; }
+.slower { color: var(--slower); }
+.faster { color: var(--faster); }
+svg { display: block; width: 12rem; height: 1rem; fill: currentColor; }
+svg .noise { fill: #8884; }
+</style>"""
+
+
+def diff_html(diff: Diff) -> str:
+    lines = [_HEAD, "<main>", _tag("h1", wording.headline(diff.comparisons[0]))]
+    lines += [_tag("p", f"From {diff.sources[0]} to {diff.sources[1]}"), _list(diff.differences)]
+    for each in diff.comparisons:
+        heading = wording.title(each) if each is diff.comparisons[0] else wording.headline(each)
+        lines += [_tag("h2", heading), _tag("p", f"A {each.unit}: {wording.sizes(each)}")]
+        lines += [_list(wording.differences(each)), *_table(each, diff.parts)]
+        lines += [_tag("p", note) for note in wording.notes(each)]
+    return as_text([*lines, _tag("p", wording.LEGEND), "</main>", "</html>"])
+
+
+def _tag(name: str, text: str) -> str:
+    return f"<{name}>{escape(printable(text))}</{name}>"
+
+
+def _list(differences: Iterable[str]) -> str:
+    items = "".join(_tag("li", f"Also differs: {each}") for each in differences)
+    return items and f"<ul>{items}</ul>"
+
+
+def _table(comparison: Comparison, parts: str) -> list[str]:
+    whole = [comparison.whole] if comparison.whole else []
+    reach_ns = max(abs(change.ns) for change in (*comparison.parts, *whole)) or 1
+
+    def row(change: Change) -> str:
+        name, *figures = wording.cells(change, comparison)
+        cells = _tag("th", name) + "".join(_tag("td", figure) for figure in figures)
+        return f'<tr class="{change.verdict}">{cells}<td>{_bar(change, reach_ns)}</td></tr>'
+
+    header = (parts.removesuffix("s"), *wording.COLUMNS, "change against noise")
+    return [
+        f'<div role="region" aria-label="{parts}" tabindex="0"><table>',
+        f"<thead><tr>{''.join(_tag('th', name) for name in header)}</tr></thead>",
+        *("<tbody>", *map(row, comparison.parts), "</tbody>"),
+        *("<tfoot>", *map(row, whole), "</tfoot></table></div>"),
+    ]
+
+
+def _bar(change: Change, reach_ns: float) -> str:
+    size, noise = change.ns / reach_ns, min(1, (change.noise_ns or 0) / reach_ns)
+    return (
+        '<svg viewBox="-1 0 2 4" preserveAspectRatio="none" aria-hidden="true">'
+        f'<rect class="noise" x="{-noise:.3f}" width="{2 * noise:.3f}" height="4"/>'
+        f'<rect x="{min(0, size):.3f}" y="1" width="{abs(size):.3f}" height="2"/></svg>'
+    )

@@ -1,0 +1,69 @@
+"""A diff for programs. The first comparison's keys are also at the top level."""
+
+import json
+from typing import Any
+
+from otel_opscope.report.diff import wording
+from otel_opscope.report.diff.change import Change, Comparison, Side
+from otel_opscope.report.diff.profiles import Diff
+
+FORMAT, VERSION = "opscope-diff", 1
+
+
+def diff_json(diff: Diff) -> str:
+    sections = [_section(each) for each in diff.comparisons]
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "sources": diff.sources,
+        "parts": diff.parts,
+        **sections[0],
+        "differences": [*diff.differences, *sections[0]["differences"]],
+        "sections": sections,
+    }
+    return json.dumps(document, indent=2) + "\n"
+
+
+def _section(comparison: Comparison) -> dict[str, Any]:
+    whole = comparison.whole
+    total = _figures(whole) if whole else dict.fromkeys(_figures(comparison.parts[0]))
+    return {
+        "summary": wording.headline(comparison),
+        "unit": comparison.unit,
+        "before": _side(comparison.before),
+        "after": _side(comparison.after),
+        **total,
+        "real_change_percent": comparison.real_percent,
+        "bricks": [
+            {
+                "name": part.name,
+                "category": part.category or None,
+                **_figures(part),
+                "work_seconds": _seconds(part.work_ns),
+                "efficiency_seconds": _seconds(part.efficiency_ns),
+            }
+            for part in comparison.parts
+        ],
+        "differences": list(wording.differences(comparison)),
+        "notes": list(wording.notes(comparison)),
+    }
+
+
+def _figures(change: Change) -> dict[str, Any]:
+    return {
+        "before_seconds": _seconds(change.before_ns),
+        "after_seconds": _seconds(change.after_ns),
+        "change_seconds": _seconds(change.ns),
+        "load_seconds": _seconds(change.load_ns),
+        "noise_seconds": _seconds(change.noise_ns),
+        "verdict": change.verdict,
+    }
+
+
+def _side(side: Side) -> dict[str, Any]:
+    counts = {key: getattr(side, key) for key in ("model", "step", "steps", "detailed", "tokens")}
+    return {**counts, **vars(side.load), "set_aside_seconds": _seconds(side.set_aside_ns)}
+
+
+def _seconds(ns: float | None) -> float | None:
+    return None if ns is None else ns / 1e9

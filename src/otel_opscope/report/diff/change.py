@@ -1,0 +1,101 @@
+"""The change in one part or in a whole step, and what to make of it."""
+
+from dataclasses import dataclass
+from math import copysign, fsum
+from typing import Literal
+
+from otel_opscope.report.diff.load import Load
+
+Verdict = Literal["slower", "faster", "load", "noise", "same", "unjudged"]
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Change:
+    """Times are for one unit of its comparison."""
+
+    name: str
+    category: str
+    before_ns: float
+    after_ns: float
+    work_ns: float | None = None
+    """How far the floor rose."""
+    load_ns: float = 0.0
+    """As much of the change as a different batch or context can explain."""
+    noise_ns: float | None = None
+    """None where no spread was recorded, and the change is taken at face value."""
+    judged: bool = True
+
+    @property
+    def ns(self) -> float:
+        return self.after_ns - self.before_ns
+
+    @property
+    def efficiency_ns(self) -> float | None:
+        return None if self.work_ns is None else self.ns - self.work_ns
+
+    @property
+    def verdict(self) -> Verdict:
+        rounding_ns = _ROUNDING * abs(self.before_ns)
+        if abs(self.ns) <= rounding_ns:
+            return "same"
+        if not self.judged:
+            return "unjudged"
+        beyond_ns, chance_ns = self.ns - self.load_ns, (self.noise_ns or 0) + rounding_ns
+        if abs(beyond_ns) > chance_ns:
+            return "slower" if beyond_ns > 0 else "faster"
+        return "load" if abs(self.ns) > chance_ns else "noise"
+
+    @property
+    def real_ns(self) -> float:
+        return self.ns - self.load_ns if self.verdict in ("slower", "faster") else 0.0
+
+
+@dataclass(frozen=True)
+class Side:
+    """What one of the two runs was."""
+
+    title: str
+    model: str
+    step: str
+    steps: int | None
+    detailed: int | None
+    tokens: int | None
+    load: Load
+    set_aside_ns: float
+    """The slowest step's extra time, which is in none of the figures."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    before: Side
+    after: Side
+    unit: Literal["token", "step", "run"]
+    parts: tuple[Change, ...]
+    """The worst first."""
+    whole: Change | None
+    """None where the parts hold one another, as a function holds its callees."""
+    notes: tuple[str, ...]
+
+    @property
+    def base_ns(self) -> float:
+        """What percentages are of."""
+        return self.whole.before_ns if self.whole else max(x.before_ns for x in self.parts)
+
+    @property
+    def real_ns(self) -> float:
+        """The change that is neither noise nor load. A brick can show it where the whole cannot."""
+        if (whole := self.whole) is None:
+            real = [part.real_ns for part in self.parts]
+            return max(real) or min(real)
+        if whole.real_ns:
+            return whole.real_ns
+        # Among many parts some pass their noise by chance, so only the excess counts.
+        excess = (x.real_ns - copysign(x.noise_ns or 0, x.real_ns) for x in self.parts if x.real_ns)
+        low_ns, high_ns = sorted((0, whole.ns - whole.load_ns))
+        return min(max(fsum(excess), low_ns), high_ns)
+
+    @property
+    def real_percent(self) -> float:
+        """Rounded, so that a change of just 5% is not above 5%."""
+        return round(100 * self.real_ns / self.base_ns, 6) if self.base_ns else 0.0

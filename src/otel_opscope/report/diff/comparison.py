@@ -1,0 +1,172 @@
+"""Compares two runs of one kind of step."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from math import fsum, isclose, log
+from statistics import median_high, median_low
+from typing import Literal
+
+from otel_opscope.data.rows import merge_rows
+from otel_opscope.data.vocabulary import INCLUSIVE_CATEGORY
+from otel_opscope.report.diff.change import Change, Comparison, Side
+from otel_opscope.report.diff.load import Load, load_factors, load_of
+from otel_opscope.report.diff.noise import drift, error_of, noise_ns
+from otel_opscope.report.diff.pairs import Run
+from otel_opscope.report.diff.parts import Part, brick_parts, step_part, with_rest
+from otel_opscope.report.diff.warm_up import has_cold_step, warmed
+
+Unit = Literal["token", "step", "run"]
+Runs = tuple[Run, Run]
+Parts = dict[str, Part]
+# Bricks that pass their steps by this factor were timed somewhere else.
+_OVERRUN = 1.25
+_BLIND_TO_CONTEXT = ("Norm", "FFN")
+_ABSENT = Part(floor_ns=0)
+
+
+def compare_runs(measured: Runs, lone_steps_are_cold: bool) -> Comparison:
+    runs = measured
+    if any(map(has_cold_step, measured)):  # both or neither, so that they are treated alike
+        runs = warmed(measured[0]), warmed(measured[1])
+    unit, counts = _units(runs)
+    notes: list[str] = []
+    olds, news = _bricks(runs, counts, notes)
+    steps = [step_part(run, count) for run, count in zip(runs, counts, strict=True)]
+    of_bricks, of_steps = _drift(olds.values(), news.values()), _drift(steps[:1], steps[1:])
+    overrun = all(
+        _total_ns(parts) > _OVERRUN * step.ns
+        for parts, step in zip((olds, news), steps, strict=True)
+    )
+    if unit != "run" and not overrun:
+        on_device = all(run.section.gap for run in runs) and (
+            not olds or all("device" in run.section.bricks for run in runs)
+        )
+        olds, news = (
+            with_rest(parts, step, _gap_ns(run) / count if on_device else None)
+            for parts, step, run, count in zip((olds, news), steps, runs, counts, strict=True)
+        )
+    else:
+        steps = [*olds.values(), *news.values()]
+        if unit != "run":
+            notes.append("The parts take longer than their steps, so the whole is their sum.")
+
+    before, after = map(_side, measured, runs)
+    lone = lone_steps_are_cold and 1 in (before.steps, after.steps)
+    if lone:
+        notes.append("A single step may be a cold one, so its change is not judged.")
+    drifts = [each for each in (of_bricks, of_steps) if each is not None] or [0]
+    judge = _Judge(before.load, after.load, unit, drifts[0], min(drifts), judged=not lone)
+    changes = [judge.part(name, olds.get(name), news.get(name)) for name in {**olds, **news}]
+    changes.sort(key=lambda change: (-change.ns, change.name))
+    nested = any(change.category == INCLUSIVE_CATEGORY for change in changes)
+    whole = None if nested else judge.whole(changes, steps)
+    return Comparison(before, after, unit, tuple(changes), whole, tuple(notes))
+
+
+def _units(runs: Runs) -> tuple[Unit, tuple[float, float]]:
+    old, new = (run.section for run in runs)
+    if old.tokens and new.tokens:
+        return "token", (old.tokens, new.tokens)
+    if old.steps and new.steps:
+        return "step", (old.steps.count, new.steps.count)
+    # With no steps to count, a run's length shows in how often most of its bricks were called.
+    olds, news = (_calls(run) for run in runs)
+    ratios = [news[name] / calls for name, calls in olds.items() if name in news] or [1]
+    return "run", (1, min(median_low(ratios), median_high(ratios), key=lambda x: abs(log(x))))
+
+
+def _calls(run: Run) -> dict[str, int]:
+    rows = (replace(row, category="", clock="", device="", dtype="") for row in run.rows)
+    return {row.name: row.count for row in merge_rows(rows)}
+
+
+def _bricks(runs: Runs, counts: tuple[float, float], notes: list[str]) -> tuple[Parts, Parts]:
+    """None on either side unless both have some to trust, or the other's would all look new."""
+    for run, when in zip(runs, ("before", "after"), strict=True):
+        if flaw := _flaw(run):
+            if any(each.rows for each in runs):
+                notes.append(f"The step is not divided: {when}, {flaw}.")
+            return {}, {}
+    olds, news = (list(run.section.bricks) for run in runs)
+    shared = [clock for clock in olds if clock in news]
+    old, new = shared[:1] * 2 or (olds[0], news[0])
+    if old != new:
+        notes.append(f"The clock differs: {old} before, {new} after.")
+    return brick_parts(runs[0], old, counts[0]), brick_parts(runs[1], new, counts[1])
+
+
+def _flaw(run: Run) -> str | None:
+    steps = run.section.steps
+    if not run.rows:
+        return "nothing was timed inside it"
+    if run.section.detailed_alone:
+        return "the detailed steps are unlike the rest (OPSCOPE_TRACE_EVERY=1 details all)"
+    if steps and steps.detailed == 1 < steps.count and any(row.sampled for row in run.rows):
+        return "only one step was detailed (OPSCOPE_TRACE_EVERY=1 details all)"
+    return None
+
+
+def _total_ns(parts: Parts) -> float:
+    return sum(part.ns for part in parts.values())
+
+
+def _gap_ns(run: Run) -> float:
+    return run.section.gap.time_ns if run.section.gap else 0
+
+
+def _drift(*sides: Iterable[Part]) -> float | None:
+    """That of the less steady run."""
+    found = (drift((x.scatter.variation, x.ns) for x in parts if x.scatter) for parts in sides)
+    return max((each for each in found if each is not None), default=None)
+
+
+def _side(measured: Run, run: Run) -> Side:
+    section, steps = run.section, run.section.steps
+    return Side(
+        run.title,
+        section.model,
+        section.kind,
+        steps.count if steps else None,
+        steps.detailed if steps else None,
+        section.tokens or None,
+        load_of(section),
+        measured.section.time_ns - section.time_ns,
+    )
+
+
+@dataclass(frozen=True)
+class _Judge:
+    before: Load
+    after: Load
+    unit: Unit
+    part_drift: float
+    whole_drift: float
+    judged: bool
+
+    def part(self, name: str, old: Part | None, new: Part | None) -> Change:
+        old, new = old or _ABSENT, new or _ABSENT
+        category, same_flops = new.category or old.category, _same(old.flops, new.flops)
+        reads_context = category not in _BLIND_TO_CONTEXT and not (same_flops and old.flops)
+        factors = load_factors(self.before, self.after, self.unit, reads_context)
+        low_ns, high_ns = sorted(old.ns * (factor - 1) for factor in factors)
+        load_ns = min(max(new.ns - old.ns, low_ns), high_ns)
+        work_ns = 0.0 if same_flops and _same(old.bytes, new.bytes) else None
+        if work_ns is None and old.floor_ns is not None and new.floor_ns is not None:
+            work_ns = new.floor_ns - old.floor_ns
+        noise = _noise_ns([old, new], self.part_drift * (old.ns + load_ns))
+        return Change(name, category, old.ns, new.ns, work_ns, load_ns, noise, self.judged)
+
+    def whole(self, changes: list[Change], means: list[Part]) -> Change:
+        """`means` are the independent measurements that its two times are sums of."""
+        before_ns, load_ns = fsum(x.before_ns for x in changes), fsum(x.load_ns for x in changes)
+        after_ns = fsum(x.after_ns for x in changes)
+        noise = _noise_ns(means, self.whole_drift * (before_ns + load_ns))
+        return Change("total", "", before_ns, after_ns, None, load_ns, noise, self.judged)
+
+
+def _noise_ns(means: list[Part], drift_ns: float) -> float | None:
+    return noise_ns((error_of(part.ns, part.scatter) for part in means), drift_ns)
+
+
+def _same(before: float | None, after: float | None) -> bool:
+    return before is not None and after is not None and isclose(before, after, rel_tol=1e-6)

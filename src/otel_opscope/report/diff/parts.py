@@ -1,0 +1,78 @@
+"""One run's time for each token or step, divided into parts that add up to it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from otel_opscope.data.rows import BrickRow, combine, merge_rows
+from otel_opscope.report.diff.noise import Scatter, scatter_of, scatter_of_steps
+from otel_opscope.report.diff.pairs import Run
+from otel_opscope.report.losses import GAP, Loss
+
+REST = "(rest of the step)"
+# Below this share of the step, what is left over is rounding.
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Part:
+    category: str = ""
+    ns: float = 0.0
+    floor_ns: float | None = None
+    flops: float | None = None
+    bytes: float | None = None
+    scatter: Scatter | None = None
+
+
+def brick_parts(run: Run, clock: str, units: float) -> dict[str, Part]:
+    named: dict[str, list[Loss]] = defaultdict(list)
+    for loss in run.section.bricks[clock]:
+        named[loss.name].append(loss)
+    rows = merge_rows(
+        replace(row, category="", device="", dtype="") for row in run.rows if row.clock == clock
+    )
+    return {row.name: _part(named[row.name], units, _scatter(row, run)) for row in rows}
+
+
+def step_part(run: Run, units: float) -> Part:
+    steps = run.section.steps
+    scatter = scatter_of(steps.duration) if steps else None
+    return Part(ns=run.section.time_ns / units, scatter=scatter)
+
+
+def with_rest(bricks: dict[str, Part], step: Part, gap_ns: float | None) -> dict[str, Part]:
+    """Nothing records how these two vary, so they are as uncertain as the whole step."""
+
+    def leftover(ns: float) -> Part:
+        scatter = step.scatter
+        if scatter and ns:
+            scatter = replace(scatter, variation=scatter.variation * step.ns / abs(ns))
+        return Part(ns=ns, scatter=scatter)
+
+    parts = dict(bricks)
+    if gap_ns and GAP not in parts:
+        parts[GAP] = leftover(gap_ns)
+    rest_ns = step.ns - sum(part.ns for name, part in parts.items() if name != REST)
+    if abs(rest_ns) > _ROUNDING * step.ns:
+        parts[REST] = leftover(rest_ns)
+    return parts
+
+
+def _part(losses: list[Loss], units: float, scatter: Scatter | None) -> Part:
+    def each(field: str) -> float | None:
+        total = None
+        for loss in losses:
+            total = combine(total, getattr(loss, field))
+        return None if total is None else total / units
+
+    time_ns = each("time_ns") or 0
+    return Part(
+        losses[0].category, time_ns, each("floor_ns"), each("flops"), each("bytes"), scatter
+    )
+
+
+def _scatter(row: BrickRow, run: Run) -> Scatter | None:
+    steps = run.section.steps
+    if steps and row.spread.steps:
+        return scatter_of_steps(row.spread, steps.detailed if row.sampled else steps.count)
+    calls = scatter_of(row.duration)
+    return replace(calls, count=row.samples) if calls and 1 < row.samples < row.count else calls

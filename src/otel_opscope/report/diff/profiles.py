@@ -1,0 +1,80 @@
+"""Compares two profiles, one kind of step at a time, and lists what else differs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from otel_opscope.data.profile import Aggregates
+from otel_opscope.report.diff.change import Comparison
+from otel_opscope.report.diff.comparison import compare_runs
+from otel_opscope.report.diff.pairs import Run, paired, runs, shared_parts
+from otel_opscope.report.layout import scaled
+
+_CIRCUMSTANCES: dict[str, Callable[[Aggregates], Iterable[str]]] = {
+    "device": lambda profile: [x.name for x in profile.peaks] or [x.device for x in profile.bricks],
+    "dtype": lambda profile: (row.dtype for row in profile.bricks),
+    "peak FLOP/s (it moves the floors)": lambda profile: (
+        scaled(x.flops_per_second) for x in profile.peaks if x.flops_per_second
+    ),
+    "peak bytes/s (it moves the floors)": lambda profile: (
+        scaled(x.bytes_per_second) for x in profile.peaks if x.bytes_per_second
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Diff:
+    sources: tuple[str, str]
+    parts: str
+    """What time is divided among: bricks, or else thunks, phases, kernels or tiles."""
+    comparisons: tuple[Comparison, ...]
+    """The one that lost most time first, and then the longest."""
+    differences: tuple[str, ...]
+
+    @property
+    def worst(self) -> Comparison:
+        return max(self.comparisons, key=lambda each: each.real_percent)
+
+
+def compare(before: Aggregates, after: Aggregates, sources: tuple[str, str]) -> Diff:
+    parts = shared_parts(before, after)
+    olds, news = runs(before, parts), runs(after, parts)
+    for found, source in zip((olds, news), sources, strict=True):
+        if not found:
+            raise ValueError(f"{source}: it has no steps or bricks to compare")
+    pairs = [pair for pair in paired(olds, news) if _has_common_measure(pair)]
+    if not pairs:
+        raise ValueError(
+            f"nothing can be compared: {sources[0]} has {_listed(olds)}, "
+            f"and {sources[1]} has {_listed(news)}"
+        )
+    several = any(row.count > 1 for row in (*before.steps, *after.steps))
+    comparisons = [compare_runs(pair, lone_steps_are_cold=several) for pair in pairs]
+    differences = list(_circumstances(before, after))
+    for side, (found, when) in enumerate(((olds, "before"), (news, "after"))):
+        if alone := [run for run in found if all(run is not pair[side] for pair in pairs)]:
+            differences.append(f"only {when}, so not compared: {_listed(alone)}")
+    return Diff(sources, parts, tuple(sorted(comparisons, key=_importance)), tuple(differences))
+
+
+def _has_common_measure(pair: tuple[Run, Run]) -> bool:
+    return all(run.section.steps for run in pair) or all(run.rows for run in pair)
+
+
+def _importance(comparison: Comparison) -> tuple[bool, float, float]:
+    """A real change of under 1% does not put a minor kind of step first."""
+    side, outside_steps = comparison.after, comparison.unit == "run"
+    units = (side.tokens if comparison.unit == "token" else side.steps) or 1
+    lost_ns = comparison.real_ns * units if comparison.real_percent >= 1 else 0
+    later_steps = 1 - 1 / side.steps if side.steps else 1
+    return outside_steps, -lost_ns, -comparison.base_ns * units * later_steps
+
+
+def _listed(found: list[Run]) -> str:
+    return ", ".join(run.title for run in found)
+
+
+def _circumstances(before: Aggregates, after: Aggregates) -> Iterator[str]:
+    for what, read in _CIRCUMSTANCES.items():
+        old, new = (", ".join(sorted(set(read(each)) - {""})) for each in (before, after))
+        if old != new:
+            yield f"{what}: {old or 'unknown'} before, {new or 'unknown'} after"
