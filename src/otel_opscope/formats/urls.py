@@ -17,8 +17,21 @@ def is_url(source: str) -> bool:
     return bool(bare or _SCHEME.match(source))
 
 
+def process_url(address: str) -> str:
+    """For where no file can be meant, so that any HOST:PORT will do, or a port on this machine."""
+    url = address
+    if port := re.fullmatch(r":?(\d+)", address):
+        url = f"http://127.0.0.1:{port[1]}"
+    elif re.fullmatch(r"[^/\s]+:\d+(/\S*)?", address):
+        url = f"http://{address}"
+    with contextlib.suppress(ValueError):
+        if _SCHEME.match(url) and urlsplit(url).hostname and urlsplit(url).port != 0:
+            return url
+    raise ValueError(f"{address}: not an http URL, HOST:PORT or PORT")
+
+
 @contextlib.contextmanager
-def open_url(source: str) -> Iterator[Iterator[bytes]]:
+def open_url(source: str, timeout: float = TIMEOUT_SECONDS) -> Iterator[Iterator[bytes]]:
     """A process's address, or that of its `/metrics`, stands for its `/profile`."""
     from http.client import HTTPException
     from urllib.request import ProxyHandler, build_opener
@@ -28,7 +41,7 @@ def open_url(source: str) -> Iterator[Iterator[bytes]]:
         url = url._replace(path=url.path.rpartition("/")[0] + "/profile")
     direct = [ProxyHandler({})] if _LOOPBACK.fullmatch(url.hostname or "") else []
     try:
-        with build_opener(*direct).open(url.geturl(), timeout=TIMEOUT_SECONDS) as response:
+        with build_opener(*direct).open(url.geturl(), timeout=timeout) as response:
             yield iter(lambda: response.read(1 << 20), b"")
     except (OSError, HTTPException) as error:
         cause = error if hasattr(error, "code") else getattr(error, "reason", error)
