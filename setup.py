@@ -1,15 +1,36 @@
-"""Builds the C recorder where it can be built; the package falls back to Python elsewhere."""
+"""Builds the C recorder where it can be built, and puts the stack's files in the package."""
 
+import runpy
+import shutil
 import sysconfig
+from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_py import build_py
 
 recorder = Extension(
     "otel_opscope.timers._recorder",
     ["src/otel_opscope/timers/_recorder.c"],
     depends=["src/otel_opscope/timers/_shortcuts.h"],
-    optional=True,
+    optional=True,  # the package falls back to Python
 )
 
-# The C recorder relies on the GIL, and importing it would switch the GIL back on for the host.
-setup(ext_modules=[] if sysconfig.get_config_var("Py_GIL_DISABLED") else [recorder])
+
+class BuildWithStack(build_py):
+    def run(self):
+        super().run()
+        if self.editable_mode:  # `opscope stack` then reads the clone
+            return
+        stack = runpy.run_path("src/otel_opscope/cli/stack.py")
+        folder = Path(self.build_lib, "otel_opscope", stack["PACKAGED_FOLDER"])
+        shutil.rmtree(folder, ignore_errors=True)
+        for name, content in stack["stack_files"](Path()).items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+
+
+setup(
+    cmdclass={"build_py": BuildWithStack},
+    # The C recorder relies on the GIL, and importing it would switch the GIL back on for the host.
+    ext_modules=[] if sysconfig.get_config_var("Py_GIL_DISABLED") else [recorder],
+)

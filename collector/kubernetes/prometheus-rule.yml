@@ -1,0 +1,346 @@
+# Generated from collector/rules by `python -m collector.local.prometheus_rule`.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: opscope
+spec:
+  groups:
+    - name: opscope-thresholds
+      interval: 30s
+      rules:
+        # Tok/s for each decoding sequence. For one model's own floor, repeat this rule with
+        # `labels: {model: NAME}`.
+        - record: opscope:threshold:token_rate_floor
+          expr: vector(5)
+
+        # How many times slower than usual, at like load, a job, a brick or a replica may be. Load
+        # alone can explain up to 1.41.
+        - record: opscope:threshold:job_slowdown
+          expr: vector(1.5)
+        - record: opscope:threshold:brick_slowdown
+          expr: vector(1.5)
+        - record: opscope:threshold:replica_slowdown
+          expr: vector(1.5)
+
+        # The share of step time that a brick's slowdown must cost.
+        - record: opscope:threshold:brick_share
+          expr: vector(0.05)
+
+        # Detailed steps in 5 minutes, over a job, below which bricks are not judged.
+        - record: opscope:threshold:detailed_steps
+          expr: vector(5)
+
+        # Readings, 2 minutes apart, that make a load's history long enough to judge by.
+        - record: opscope:threshold:history_readings
+          expr: vector(5)
+
+        # How long a step that reads a prompt may run before it counts as a stall.
+        - record: opscope:threshold:prefill_seconds
+          expr: vector(600)
+
+        # Encode-bound: the gap is more than this share of wall time, and thunks of the gap.
+        - record: opscope:threshold:gap_share
+          expr: vector(0.5)
+        - record: opscope:threshold:encode_share
+          expr: vector(0.5)
+
+        # Items of one kind that an instance may drop in 10 minutes.
+        - record: opscope:threshold:dropped_items
+          expr: vector(0)
+
+        # Where the alerts' links lead.
+        - record: opscope:grafana
+          expr: vector(1)
+          labels:
+            url: http://localhost:3000
+
+    - name: opscope-speed
+      interval: 30s
+      rules:
+        - record: step:opscope_steps:rate5m
+          expr: sum by (namespace, job, instance, model, step) (rate(opscope_step_duration_seconds_count[5m])) > 0
+        - record: step:opscope_seconds:rate5m
+          expr: sum by (namespace, job, instance, model, step) (rate(opscope_step_duration_seconds_sum[5m])) > 0
+        - record: step:opscope_sequences:rate5m
+          expr: sum by (namespace, job, instance, model, step) (rate(opscope_step_sequences_total[5m])) > 0
+
+        # A step advances each of its sequences by one token, or by several if drafts are accepted.
+        - record: step:opscope_advances:rate5m
+          expr: |
+            step:opscope_steps:rate5m
+              * (sum by (namespace, job, instance, model, step) (rate(opscope_tokens_total{step="decode", type="output"}[5m])) > 0)
+              / step:opscope_sequences:rate5m
+            or step:opscope_steps:rate5m
+
+        - record: instance:opscope_sequence_tokens:rate5m
+          expr: |
+            sum without (step) (step:opscope_advances:rate5m{step=~"decode|mixed"})
+              / sum without (step) (step:opscope_seconds:rate5m{step=~"decode|mixed|draft"})
+
+        # Always 1. Its labels are a mean step's tokens and context, to the nearest power of √2, or 0
+        # if unknown. Two loads are alike if both labels are the same.
+        - record: step:opscope_load:info
+          expr: |
+            count_values without () ("batch", round(2 ^ (round(2 * log2(
+              (
+                (step:opscope_sequences:rate5m or 0 * step:opscope_steps:rate5m)
+                + (
+                  sum by (namespace, job, instance, model, step) (rate(opscope_tokens_total{type="input"}[5m]))
+                  or 0 * step:opscope_steps:rate5m
+                )
+              ) / step:opscope_steps:rate5m
+            )) / 2), 0.1))
+            * ignoring (batch, context) group_left (context)
+            count_values without () ("context", round(2 ^ (round(2 * log2(
+              (
+                sum by (namespace, job, instance, model, step) (rate(opscope_step_context_tokens_total[5m]))
+                or 0 * step:opscope_steps:rate5m
+              ) / step:opscope_steps:rate5m
+            )) / 2), 0.1))
+
+        - record: step:opscope_seconds_per_advance:rate5m
+          expr: |
+            step:opscope_seconds:rate5m{step=~"decode|mixed"} / step:opscope_advances:rate5m
+              * ignoring (batch, context) group_right step:opscope_load:info
+
+        # Each slowdown is the time taken, over the time that the same work usually takes.
+        - record: step:opscope_usual_seconds:rate5m
+          expr: |
+            sum without (batch, context) (
+              step:opscope_advances:rate5m
+                * ignoring (batch, context) group_right step:opscope_load:info
+                * ignoring (instance) group_left load:opscope_seconds_per_advance:median7d
+            )
+        - record: instance:opscope_slowdown:rate5m
+          expr: |
+            sum without (step) (step:opscope_seconds:rate5m and step:opscope_usual_seconds:rate5m)
+              / sum without (step) (step:opscope_usual_seconds:rate5m)
+        - record: job:opscope_slowdown:rate5m
+          expr: |
+            sum without (instance, step) (step:opscope_seconds:rate5m and step:opscope_usual_seconds:rate5m)
+              / sum without (instance, step) (step:opscope_usual_seconds:rate5m)
+
+        # An InclusiveFunction's time contains other bricks', so it would be blamed for theirs.
+        - record: brick:opscope_seconds:rate5m
+          expr: |
+            (sum by (namespace, job, instance, model, step, brick, clock) (rate(opscope_brick_duration_seconds_sum{category!="InclusiveFunction"}[5m])) > 0)
+              * ignoring (brick, clock, batch, context) group_left (batch, context) step:opscope_load:info
+        - record: brick:opscope_seconds_per_call:rate5m
+          expr: |
+            brick:opscope_seconds:rate5m / ignoring (batch, context) group_left ()
+              (sum by (namespace, job, instance, model, step, brick, clock) (rate(opscope_brick_duration_seconds_count{category!="InclusiveFunction"}[5m])) > 0)
+        - record: brick:opscope_seconds_per_floor:rate5m
+          expr: |
+            sum by (namespace, job, instance, model, step, brick, clock) (rate(opscope_brick_costed_seconds_total{category!="InclusiveFunction"}[5m]))
+              / (sum by (namespace, job, instance, model, step, brick, clock) (rate(opscope_brick_floor_seconds_total{category!="InclusiveFunction"}[5m])) > 0)
+              * ignoring (brick, clock, batch, context) group_left (batch, context) step:opscope_load:info
+
+        - record: job_brick:opscope_judged_seconds:rate5m
+          expr: |
+            sum without (instance, batch, context) (
+              brick:opscope_seconds:rate5m and ignoring (instance) load:opscope_brick_seconds_per_call:median7d
+            )
+        - record: job_brick:opscope_call_slowdown:rate5m
+          expr: |
+            job_brick:opscope_judged_seconds:rate5m / sum without (instance, batch, context) (
+              brick:opscope_seconds:rate5m / brick:opscope_seconds_per_call:rate5m
+                * ignoring (instance) group_left load:opscope_brick_seconds_per_call:median7d
+            )
+        - record: job_brick:opscope_floor_slowdown:rate5m
+          expr: |
+            sum without (instance, batch, context) (
+              brick:opscope_seconds:rate5m and brick:opscope_seconds_per_floor:rate5m
+                and ignoring (instance) load:opscope_brick_seconds_per_floor:median7d
+            ) / sum without (instance, batch, context) (
+              brick:opscope_seconds:rate5m / brick:opscope_seconds_per_floor:rate5m
+                * ignoring (instance) group_left load:opscope_brick_seconds_per_floor:median7d
+            )
+
+    # History has no instance label, so it outlives a rollout. Nothing is added to it while an alert
+    # is pending or firing, so a fault does not become the usual speed.
+    - name: opscope-history
+      interval: 2m
+      rules:
+        - record: load:opscope_seconds_per_advance:healthy
+          expr: |
+            quantile without (instance) (0.5,
+              step:opscope_seconds_per_advance:rate5m
+                unless on (namespace, job, model) ALERTS{alertname="OpscopeTokenRateDropped"}
+                unless on (namespace, job, instance, model) ALERTS{alertname="OpscopeSlowReplica"}
+            )
+        - record: load:opscope_brick_seconds_per_call:healthy
+          expr: |
+            quantile without (instance) (0.5, brick:opscope_seconds_per_call:rate5m)
+              unless on (namespace, job, model, brick) ALERTS{alertname="OpscopeBrickRegressed"}
+        - record: load:opscope_brick_seconds_per_floor:healthy
+          expr: |
+            quantile without (instance) (0.5, brick:opscope_seconds_per_floor:rate5m)
+              unless on (namespace, job, model, brick) ALERTS{alertname="OpscopeBrickRegressed"}
+
+        - record: load:opscope_seconds_per_advance:median7d
+          expr: |
+            quantile_over_time(0.5, load:opscope_seconds_per_advance:healthy[7d])
+              and count_over_time(load:opscope_seconds_per_advance:healthy[7d]) >= scalar(opscope:threshold:history_readings)
+        - record: load:opscope_brick_seconds_per_call:median7d
+          expr: |
+            quantile_over_time(0.5, load:opscope_brick_seconds_per_call:healthy[7d])
+              and count_over_time(load:opscope_brick_seconds_per_call:healthy[7d]) >= scalar(opscope:threshold:history_readings)
+        - record: load:opscope_brick_seconds_per_floor:median7d
+          expr: |
+            quantile_over_time(0.5, load:opscope_brick_seconds_per_floor:healthy[7d])
+              and count_over_time(load:opscope_brick_seconds_per_floor:healthy[7d]) >= scalar(opscope:threshold:history_readings)
+
+    - name: opscope-health
+      interval: 30s
+      rules:
+        # A Collector serves a dead process's last values for 5 minutes, but its uptime stands still.
+        - record: job:opscope_instances:alive
+          expr: count by (namespace, job) (changes(opscope_uptime_seconds[2m]) > 0)
+
+        # Tokens, finished steps of a kind that need not make any, or a prompt still being read.
+        - record: instance:opscope_progress:present2m
+          expr: |
+            group by (namespace, job, instance, model) (
+              changes(opscope_tokens_total[2m]) > 0
+              or (opscope_tokens_total unless opscope_tokens_total offset 2m)
+              or changes(opscope_step_duration_seconds_count{step!~"decode|mixed|draft"}[2m]) > 0
+              or (opscope_step_running_seconds{step!~"decode|draft"} > 0) < scalar(opscope:threshold:prefill_seconds)
+            )
+
+        # GPU time may be known for only some calls of a phase, so its share is scaled up to all.
+        - record: job_phase:opscope_seconds:rate5m
+          expr: sum by (namespace, job, model, step, phase) (rate(opscope_phase_duration_seconds_sum[5m])) > 0
+        - record: job_phase:opscope_gap_seconds:rate5m
+          expr: |
+            job_phase:opscope_seconds:rate5m
+              * sum by (namespace, job, model, step, phase) (rate(opscope_phase_gap_seconds_sum[5m]))
+              / (sum by (namespace, job, model, step, phase) (rate(opscope_phase_gap_seconds_sum[5m]) + rate(opscope_phase_gpu_seconds_sum[5m])) > 0)
+
+        # A series is born with its first drops already in it, which increase() does not see. They
+        # are recent if the process is, or if it was reporting without them before.
+        - record: instance:opscope_dropped:increase10m
+          expr: |
+            sum by (namespace, job, instance, what, reason) (
+              (opscope_dropped_total unless opscope_dropped_total offset 10m)
+                and on (namespace, job, instance) (opscope_uptime_seconds offset 10m or opscope_uptime_seconds < 600)
+              or increase(opscope_dropped_total[10m])
+            )
+
+    - name: opscope-alerts
+      interval: 30s
+      rules:
+        - alert: OpscopeTokenRateLow
+          expr: |
+            instance:opscope_sequence_tokens:rate5m
+              < on (model) group_left opscope:threshold:token_rate_floor{model!=""}
+            or (instance:opscope_sequence_tokens:rate5m unless on (model) opscope:threshold:token_rate_floor{model!=""})
+              < scalar(opscope:threshold:token_rate_floor{model=""})
+          for: 6m
+          labels:
+            severity: warning
+          annotations:
+            summary: '{{ $labels.model }} on {{ $labels.instance }} gives each sequence {{ printf "%.3g" $value }} tok/s, under its floor'
+            runbook: docs/alerts.md#opscopetokenratelow
+            dashboard_url: &what-changed '{{ range query "opscope:grafana" }}{{ .Labels.url }}{{ end }}/d/opscope-overview?var-job={{ urlquery $labels.job }}&var-model={{ urlquery (or $labels.model "$__all") }}&var-baseline=1h'
+
+        - alert: OpscopeTokenRateDropped
+          expr: job:opscope_slowdown:rate5m > scalar(opscope:threshold:job_slowdown)
+          for: 6m
+          keep_firing_for: 5m
+          labels:
+            severity: critical
+          annotations:
+            summary: '{{ $labels.model }} in {{ $labels.job }} takes {{ printf "%.1f" $value }} times its usual time for a token at this load'
+            runbook: docs/alerts.md#opscopetokenratedropped
+            dashboard_url: *what-changed
+
+        # Requests under a name that has no steps are content with any model's progress.
+        - alert: OpscopeGenerationStalled
+          expr: |
+            min by (namespace, job, instance, model) (
+              opscope_requests_active > 0 and min_over_time(opscope_requests_active[2m]) > 0 and opscope_requests_active offset 2m > 0
+            )
+            and on (namespace, job, instance) changes(opscope_uptime_seconds[2m]) > 0
+            unless instance:opscope_progress:present2m
+            unless on (namespace, job, instance, model) (
+              opscope_requests_active unless on (namespace, job, instance, model) opscope_step_running_seconds
+            ) * on (namespace, job, instance) group_left () group without (model) (instance:opscope_progress:present2m)
+          for: 1m
+          labels:
+            severity: critical
+          annotations:
+            summary: '{{ $labels.model }} on {{ $labels.instance }} has requests in flight ({{ $value }}) and makes no tokens'
+            runbook: docs/alerts.md#opscopegenerationstalled
+            dashboard_url: *what-changed
+
+        # With no floor, only a decode step is regular enough to judge by time per call alone.
+        - alert: OpscopeBrickRegressed
+          expr: |
+            job_brick:opscope_call_slowdown:rate5m > scalar(opscope:threshold:brick_slowdown)
+            and (
+              job_brick:opscope_floor_slowdown:rate5m > scalar(opscope:threshold:brick_slowdown)
+              or (job_brick:opscope_call_slowdown:rate5m{step="decode"} unless job_brick:opscope_floor_slowdown:rate5m)
+            )
+            and job_brick:opscope_judged_seconds:rate5m * (1 - 1 / job_brick:opscope_call_slowdown:rate5m)
+              / on (namespace, job, model) group_left sum by (namespace, job, model) (step:opscope_seconds:rate5m)
+              > scalar(opscope:threshold:brick_share)
+            and on (namespace, job, model, step)
+              sum by (namespace, job, model, step) (increase(opscope_steps_detailed_total[5m])) >= scalar(opscope:threshold:detailed_steps)
+          for: 6m
+          keep_firing_for: 5m
+          labels:
+            severity: warning
+          annotations:
+            summary: '{{ $labels.brick }} takes {{ printf "%.1f" $value }} times its usual time in {{ $labels.step }} steps of {{ $labels.model }}'
+            runbook: docs/alerts.md#opscopebrickregressed
+            dashboard_url: *what-changed
+
+        - alert: OpscopeSlowReplica
+          expr: |
+            instance:opscope_slowdown:rate5m
+              / ignoring (instance) group_left quantile without (instance) (0.5, instance:opscope_slowdown:rate5m)
+              > scalar(opscope:threshold:replica_slowdown)
+          for: 6m
+          keep_firing_for: 5m
+          labels:
+            severity: warning
+          annotations:
+            summary: '{{ $labels.instance }} is {{ printf "%.1f" $value }} times slower than the median replica of {{ $labels.model }}'
+            runbook: docs/alerts.md#opscopeslowreplica
+            dashboard_url: *what-changed
+
+        - alert: OpscopeEncodeBound
+          expr: |
+            sum without (phase) (job_phase:opscope_gap_seconds:rate5m)
+              / sum without (phase) (job_phase:opscope_seconds:rate5m and job_phase:opscope_gap_seconds:rate5m)
+              > scalar(opscope:threshold:gap_share)
+            and sum by (namespace, job, model, step) (rate(opscope_thunk_encode_duration_seconds_sum[5m]))
+              / sum without (phase) (job_phase:opscope_gap_seconds:rate5m)
+              > scalar(opscope:threshold:encode_share)
+          for: 15m
+          labels:
+            severity: info
+          annotations:
+            summary: 'The GPU waits for {{ humanizePercentage $value }} of {{ $labels.step }} steps of {{ $labels.model }}, mostly while the host issues ops'
+            runbook: docs/alerts.md#opscopeencodebound
+            dashboard_url: *what-changed
+
+        - alert: OpscopeTelemetryMissing
+          expr: last_over_time(job:opscope_instances:alive[1d]) unless job:opscope_instances:alive
+          for: 5m
+          labels:
+            severity: critical
+          annotations:
+            summary: 'No instance of {{ $labels.job }} is reporting'
+            runbook: docs/alerts.md#opscopetelemetrymissing
+            dashboard_url: *what-changed
+
+        - alert: OpscopeDataDropped
+          expr: instance:opscope_dropped:increase10m > scalar(opscope:threshold:dropped_items)
+          for: 5m
+          labels:
+            severity: info
+          annotations:
+            summary: '{{ $labels.instance }} is dropping data: {{ $labels.what }}, {{ $labels.reason }}'
+            runbook: docs/alerts.md#opscopedatadropped
+            dashboard_url: *what-changed

@@ -1,0 +1,1 @@
+"""Runs the stack from a clone, on real programs, without Docker."""

@@ -1,0 +1,175 @@
+# What the alerts read. A name starts with its level: `step` is one kind of step of a model on an
+# instance, `brick` is a brick in that, and `load` is all of a job's instances at one load.
+# A ratio is absent where nothing ran.
+groups:
+  - name: opscope-speed
+    interval: 30s
+    rules:
+      - record: step:opscope_steps:rate5m
+        expr: sum by (namespace, job, instance, model, step) (rate(opscope_step_duration_seconds_count[5m])) > 0
+      - record: step:opscope_seconds:rate5m
+        expr: sum by (namespace, job, instance, model, step) (rate(opscope_step_duration_seconds_sum[5m])) > 0
+      - record: step:opscope_sequences:rate5m
+        expr: sum by (namespace, job, instance, model, step) (rate(opscope_step_sequences_total[5m])) > 0
+
+      # A step advances each of its sequences by one token, or by several if drafts are accepted.
+      - record: step:opscope_advances:rate5m
+        expr: |
+          step:opscope_steps:rate5m
+            * (sum by (namespace, job, instance, model, step) (rate(opscope_tokens_total{step="decode", type="output"}[5m])) > 0)
+            / step:opscope_sequences:rate5m
+          or step:opscope_steps:rate5m
+
+      - record: instance:opscope_sequence_tokens:rate5m
+        expr: |
+          sum without (step) (step:opscope_advances:rate5m{step=~"decode|mixed"})
+            / sum without (step) (step:opscope_seconds:rate5m{step=~"decode|mixed|draft"})
+
+      # Always 1. Its labels are a mean step's tokens and context, to the nearest power of √2, or 0
+      # if unknown. Two loads are alike if both labels are the same.
+      - record: step:opscope_load:info
+        expr: |
+          count_values without () ("batch", round(2 ^ (round(2 * log2(
+            (
+              (step:opscope_sequences:rate5m or 0 * step:opscope_steps:rate5m)
+              + (
+                sum by (namespace, job, instance, model, step) (rate(opscope_tokens_total{type="input"}[5m]))
+                or 0 * step:opscope_steps:rate5m
+              )
+            ) / step:opscope_steps:rate5m
+          )) / 2), 0.1))
+          * ignoring (batch, context) group_left (context)
+          count_values without () ("context", round(2 ^ (round(2 * log2(
+            (
+              sum by (namespace, job, instance, model, step) (rate(opscope_step_context_tokens_total[5m]))
+              or 0 * step:opscope_steps:rate5m
+            ) / step:opscope_steps:rate5m
+          )) / 2), 0.1))
+
+      - record: step:opscope_seconds_per_advance:rate5m
+        expr: |
+          step:opscope_seconds:rate5m{step=~"decode|mixed"} / step:opscope_advances:rate5m
+            * ignoring (batch, context) group_right step:opscope_load:info
+
+      # Each slowdown is the time taken, over the time that the same work usually takes.
+      - record: step:opscope_usual_seconds:rate5m
+        expr: |
+          sum without (batch, context) (
+            step:opscope_advances:rate5m
+              * ignoring (batch, context) group_right step:opscope_load:info
+              * ignoring (instance) group_left load:opscope_seconds_per_advance:median7d
+          )
+      - record: instance:opscope_slowdown:rate5m
+        expr: |
+          sum without (step) (step:opscope_seconds:rate5m and step:opscope_usual_seconds:rate5m)
+            / sum without (step) (step:opscope_usual_seconds:rate5m)
+      - record: job:opscope_slowdown:rate5m
+        expr: |
+          sum without (instance, step) (step:opscope_seconds:rate5m and step:opscope_usual_seconds:rate5m)
+            / sum without (instance, step) (step:opscope_usual_seconds:rate5m)
+
+      # An InclusiveFunction's time contains other bricks', so it would be blamed for theirs.
+      - record: brick:opscope_seconds:rate5m
+        expr: |
+          (sum by (namespace, job, instance, model, step, brick, clock) (rate(opscope_brick_duration_seconds_sum{category!="InclusiveFunction"}[5m])) > 0)
+            * ignoring (brick, clock, batch, context) group_left (batch, context) step:opscope_load:info
+      - record: brick:opscope_seconds_per_call:rate5m
+        expr: |
+          brick:opscope_seconds:rate5m / ignoring (batch, context) group_left ()
+            (sum by (namespace, job, instance, model, step, brick, clock) (rate(opscope_brick_duration_seconds_count{category!="InclusiveFunction"}[5m])) > 0)
+      - record: brick:opscope_seconds_per_floor:rate5m
+        expr: |
+          sum by (namespace, job, instance, model, step, brick, clock) (rate(opscope_brick_costed_seconds_total{category!="InclusiveFunction"}[5m]))
+            / (sum by (namespace, job, instance, model, step, brick, clock) (rate(opscope_brick_floor_seconds_total{category!="InclusiveFunction"}[5m])) > 0)
+            * ignoring (brick, clock, batch, context) group_left (batch, context) step:opscope_load:info
+
+      - record: job_brick:opscope_judged_seconds:rate5m
+        expr: |
+          sum without (instance, batch, context) (
+            brick:opscope_seconds:rate5m and ignoring (instance) load:opscope_brick_seconds_per_call:median7d
+          )
+      - record: job_brick:opscope_call_slowdown:rate5m
+        expr: |
+          job_brick:opscope_judged_seconds:rate5m / sum without (instance, batch, context) (
+            brick:opscope_seconds:rate5m / brick:opscope_seconds_per_call:rate5m
+              * ignoring (instance) group_left load:opscope_brick_seconds_per_call:median7d
+          )
+      - record: job_brick:opscope_floor_slowdown:rate5m
+        expr: |
+          sum without (instance, batch, context) (
+            brick:opscope_seconds:rate5m and brick:opscope_seconds_per_floor:rate5m
+              and ignoring (instance) load:opscope_brick_seconds_per_floor:median7d
+          ) / sum without (instance, batch, context) (
+            brick:opscope_seconds:rate5m / brick:opscope_seconds_per_floor:rate5m
+              * ignoring (instance) group_left load:opscope_brick_seconds_per_floor:median7d
+          )
+
+  # History has no instance label, so it outlives a rollout. Nothing is added to it while an alert
+  # is pending or firing, so a fault does not become the usual speed.
+  - name: opscope-history
+    interval: 2m
+    rules:
+      - record: load:opscope_seconds_per_advance:healthy
+        expr: |
+          quantile without (instance) (0.5,
+            step:opscope_seconds_per_advance:rate5m
+              unless on (namespace, job, model) ALERTS{alertname="OpscopeTokenRateDropped"}
+              unless on (namespace, job, instance, model) ALERTS{alertname="OpscopeSlowReplica"}
+          )
+      - record: load:opscope_brick_seconds_per_call:healthy
+        expr: |
+          quantile without (instance) (0.5, brick:opscope_seconds_per_call:rate5m)
+            unless on (namespace, job, model, brick) ALERTS{alertname="OpscopeBrickRegressed"}
+      - record: load:opscope_brick_seconds_per_floor:healthy
+        expr: |
+          quantile without (instance) (0.5, brick:opscope_seconds_per_floor:rate5m)
+            unless on (namespace, job, model, brick) ALERTS{alertname="OpscopeBrickRegressed"}
+
+      - record: load:opscope_seconds_per_advance:median7d
+        expr: |
+          quantile_over_time(0.5, load:opscope_seconds_per_advance:healthy[7d])
+            and count_over_time(load:opscope_seconds_per_advance:healthy[7d]) >= scalar(opscope:threshold:history_readings)
+      - record: load:opscope_brick_seconds_per_call:median7d
+        expr: |
+          quantile_over_time(0.5, load:opscope_brick_seconds_per_call:healthy[7d])
+            and count_over_time(load:opscope_brick_seconds_per_call:healthy[7d]) >= scalar(opscope:threshold:history_readings)
+      - record: load:opscope_brick_seconds_per_floor:median7d
+        expr: |
+          quantile_over_time(0.5, load:opscope_brick_seconds_per_floor:healthy[7d])
+            and count_over_time(load:opscope_brick_seconds_per_floor:healthy[7d]) >= scalar(opscope:threshold:history_readings)
+
+  - name: opscope-health
+    interval: 30s
+    rules:
+      # A Collector serves a dead process's last values for 5 minutes, but its uptime stands still.
+      - record: job:opscope_instances:alive
+        expr: count by (namespace, job) (changes(opscope_uptime_seconds[2m]) > 0)
+
+      # Tokens, finished steps of a kind that need not make any, or a prompt still being read.
+      - record: instance:opscope_progress:present2m
+        expr: |
+          group by (namespace, job, instance, model) (
+            changes(opscope_tokens_total[2m]) > 0
+            or (opscope_tokens_total unless opscope_tokens_total offset 2m)
+            or changes(opscope_step_duration_seconds_count{step!~"decode|mixed|draft"}[2m]) > 0
+            or (opscope_step_running_seconds{step!~"decode|draft"} > 0) < scalar(opscope:threshold:prefill_seconds)
+          )
+
+      # GPU time may be known for only some calls of a phase, so its share is scaled up to all.
+      - record: job_phase:opscope_seconds:rate5m
+        expr: sum by (namespace, job, model, step, phase) (rate(opscope_phase_duration_seconds_sum[5m])) > 0
+      - record: job_phase:opscope_gap_seconds:rate5m
+        expr: |
+          job_phase:opscope_seconds:rate5m
+            * sum by (namespace, job, model, step, phase) (rate(opscope_phase_gap_seconds_sum[5m]))
+            / (sum by (namespace, job, model, step, phase) (rate(opscope_phase_gap_seconds_sum[5m]) + rate(opscope_phase_gpu_seconds_sum[5m])) > 0)
+
+      # A series is born with its first drops already in it, which increase() does not see. They
+      # are recent if the process is, or if it was reporting without them before.
+      - record: instance:opscope_dropped:increase10m
+        expr: |
+          sum by (namespace, job, instance, what, reason) (
+            (opscope_dropped_total unless opscope_dropped_total offset 10m)
+              and on (namespace, job, instance) (opscope_uptime_seconds offset 10m or opscope_uptime_seconds < 600)
+            or increase(opscope_dropped_total[10m])
+          )
