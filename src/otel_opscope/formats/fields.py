@@ -1,5 +1,6 @@
 """Takes checked values out of a parsed object. Each error names the place and the cause."""
 
+import math
 from collections.abc import Collection, Iterator
 from typing import Any, NoReturn
 
@@ -36,7 +37,7 @@ class Fields:
             self.refuse(key, "a number from 0 up")
         if value >= below:
             self.refuse(key, f"less than {below:.2g}")
-        return float(value)
+        return min(float(value), math.nextafter(below, 0))  # rounding must not reach the limit
 
     def count(self, key: str, below: int = MAX_NUMBER) -> int | None:
         number = self.number(key, below)
