@@ -11,6 +11,7 @@ from otel_opscope.formats.pmat_bricks import pmat_json
 from otel_opscope.formats.pmat_tiles import pmat_tiles_json
 from otel_opscope.formats.profile_json import profile_json
 from otel_opscope.report.means import encode_tables, mean_phase_tables
+from otel_opscope.report.page.document import html_report
 from otel_opscope.report.pgo import function_table, pgo_report, pgo_summary
 from otel_opscope.report.summary import category_table, summary
 from otel_opscope.report.text import text_report
@@ -19,6 +20,7 @@ from otel_opscope.report.tiles import tile_table
 WRITERS: dict[str, Callable[[Aggregates], str | bytes]] = {
     "text": text_report,
     "json": profile_json,
+    "html": html_report,
     "summary": summary,
     "categories": category_table,
     "tiles": tile_table,

@@ -22,7 +22,8 @@ SMOLLM_DECODE_FLOPS = {
 
 
 @pytest.fixture(autouse=True)
-def configured_peaks(monkeypatch):
+def configured_peaks(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # where the page is written
     monkeypatch.setenv("OPSCOPE_PEAK_FLOPS_PER_SECOND", "1e12")
     monkeypatch.setenv("OPSCOPE_PEAK_BYTES_PER_SECOND", "1e11")
 

@@ -36,9 +36,28 @@ def test_profile_serves_the_saved_format(port, tmp_path):
     assert (row.name, row.total_ns, row.flops) == ("RmsNorm", 2_000_000, 4096)
 
 
-def test_the_front_page_is_a_report_that_no_browser_will_run(port):
+@pytest.mark.parametrize("headers", [{}, {"Accept": "*/*"}, {"Accept": "text/html,text/plain"}])
+def test_the_front_page_is_html_that_may_load_nothing_else(port, headers):
+    response = get(port, "/", **headers)
+    assert response.getheader("Content-Type") == "text/html; charset=utf-8"
+    policy = response.getheader("Content-Security-Policy")
+    assert policy.startswith("default-src 'none'; ")
+    assert "frame-ancestors 'none'" in policy
+    assert "unsafe" not in policy
+
+
+def test_a_brief_profile_has_the_sums_and_no_single_steps(port):
+    steps(1)
+    whole, brief = (json.loads(get(port, path).text) for path in ("/profile", "/profile?brief"))
+    assert len(whole["close_up"]["steps"]) == 1
+    assert "close_up" not in brief
+    assert brief["steps"] == whole["steps"]
+
+
+@pytest.mark.parametrize(("path", "headers"), [("/report", {}), ("/", {"Accept": "text/plain"})])
+def test_the_text_report_is_served_so_that_no_browser_will_run_it(port, path, headers):
     opscope.brick("</script>").record(0.002)
-    response = get(port, "/")
+    response = get(port, path, **headers)
     assert "</script>" in response.text
     assert response.getheader("Content-Type") == "text/plain; charset=utf-8"
     assert response.getheader("X-Content-Type-Options") == "nosniff"
@@ -50,12 +69,14 @@ def test_the_front_page_is_a_report_that_no_browser_will_run(port):
         ("GET", "/", 200),
         ("GET", "/metrics/", 200),
         ("GET", "/profile?x=1", 200),
+        ("GET", "/view?recent", 200),
+        ("POST", "/view", 405),
         ("GET", "/missing", 404),
         ("POST", "/metrics", 405),
         ("DELETE", "/profile", 405),
     ],
 )
-def test_only_the_three_pages_are_served_and_silently(port, capsys, method, path, status):
+def test_only_our_pages_are_served_and_silently(port, capsys, method, path, status):
     assert get(port, path, method).status == status
     assert capsys.readouterr() == ("", "")
 

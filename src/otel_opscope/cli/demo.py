@@ -1,16 +1,21 @@
-"""`opscope demo`: generates with a real model under instrumentation, and prints the report."""
+"""`opscope demo`: generates with a real model under instrumentation, and reports on it."""
 
 import argparse
 import contextlib
 import itertools
+import os
+import socket
 import sys
+import tempfile
 import threading
 import time
+from math import inf
 from typing import TYPE_CHECKING
 
 from otel_opscope import api
 from otel_opscope.cli import peaks
-from otel_opscope.cli.options import between, require
+from otel_opscope.cli.follow import DEFAULT_PORT
+from otel_opscope.cli.options import between, blamed_on, require
 from otel_opscope.cost.measured import read_measured
 from otel_opscope.report.layout import duration, plural, printable
 from otel_opscope.results import Profile
@@ -21,6 +26,7 @@ if TYPE_CHECKING:
     from otel_opscope.cli.demo_model import DemoModel
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_PAGE = "opscope-demo.html"
 _DETAIL_EVERY = {"prefill": 1, "decode": 4}
 _FLUSH_SECONDS = 10
 _ROUNDS, _NEW_TOKENS, _WARM_UP_TOKENS = 4, 40, 4
@@ -34,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=between(1, 4096), default=1, help="prompts at a time; default: 1")
     add("--seconds", type=between(0, 10**9), default=0, help="go on generating for this long")
     add("--save", metavar="FILE", help="also write the warm steps' profile here")
+    add("--page", metavar="FILE", help=f"where to write the page; default: {DEFAULT_PAGE}")
+    add("--serve", action="store_true", help="serve the live page, and generate until Ctrl-C")
 
 
 def run(chosen: argparse.Namespace) -> int:
@@ -41,13 +49,14 @@ def run(chosen: argparse.Namespace) -> int:
     settings = read_settings({})
     if not settings.enabled:
         raise ValueError("OPSCOPE_ENABLED is off, so nothing would be timed")
+    port = _free_port(settings) if chosen.serve else settings.port
     _say(f"Loading {chosen.model}...")
     from otel_opscope.cli.demo_model import DemoModel
 
     demo = DemoModel(chosen.model, chosen.device, chosen.dtype, chosen.batch)
     if demo.on_cpu:
         _find_roofs(settings)
-    api.start()
+    api.start(**({"port": port} if chosen.serve else {}))
     process.governor.detail_every = dict(_DETAIL_EVERY)
     api.instrument(demo.model)
 
@@ -56,17 +65,22 @@ def run(chosen: argparse.Namespace) -> int:
     warm_up = api.snapshot()
     api.reset()
     with contextlib.suppress(KeyboardInterrupt):  # report what has run so far
-        _generate(demo, chosen.seconds)
+        if chosen.serve:
+            host = f"[{settings.host}]" if ":" in settings.host else settings.host
+            _say(f"The live page is at http://{host}:{port}/ (Ctrl-C stops)")
+        _generate(demo, chosen.seconds or (inf if chosen.serve else 0), quietly=chosen.serve)
     profile = api.snapshot()
 
     sys.stdout.write(profile.report() + _footnotes(profile, warm_up, demo.on_cpu))
     sys.stdout.flush()
     if chosen.save:
         profile.save(chosen.save)
+    print(printable(f"The page: {_write_page(profile, chosen.page)}"), flush=True)
     if not api.flush(_FLUSH_SECONDS):
         _say("Some spans or metrics did not reach the OTLP endpoint.")
-    if settings.port and sys.stdin and sys.stdin.isatty():  # a script must not be kept waiting
-        _say(f"Serving /metrics on port {settings.port} until you press Ctrl-C.")
+    # A script must not be kept waiting.
+    if port and not chosen.serve and sys.stdin and sys.stdin.isatty():
+        _say(f"Serving the page and /metrics on port {port} until you press Ctrl-C.")
         with contextlib.suppress(KeyboardInterrupt):
             threading.Event().wait()
     api.shutdown()
@@ -75,6 +89,23 @@ def run(chosen: argparse.Namespace) -> int:
 
 def _say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def _free_port(settings: Settings) -> int:
+    """A host runs on where its port is taken. Here serving is the point, so that is an error."""
+    host, port = settings.host, DEFAULT_PORT if settings.port is None else settings.port
+    with blamed_on(f"cannot serve on {host} port {port}, which OPSCOPE_PORT changes"):
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with socket.create_server(address, family=family) as trial:
+            return int(trial.getsockname()[1])
+
+
+def _write_page(profile: Profile, chosen: str | None) -> str:
+    path = chosen or DEFAULT_PAGE
+    if not chosen and not os.access(os.curdir, os.W_OK):
+        path = os.path.join(tempfile.mkdtemp(), DEFAULT_PAGE)
+    profile.save(path, "html")
+    return os.path.abspath(path)
 
 
 def _find_roofs(settings: Settings) -> None:
@@ -86,11 +117,13 @@ def _find_roofs(settings: Settings) -> None:
         _say(f"Going on without roofs: {error}")
 
 
-def _generate(demo: "DemoModel", seconds: int) -> None:
+def _generate(demo: "DemoModel", seconds: float, *, quietly: bool) -> None:
     until = time.monotonic() + seconds
     for turn in itertools.count(1):
         of = f"/{_ROUNDS}" if not seconds else ""
-        _say(f"[{turn}{of}] {demo.generate(turn, _NEW_TOKENS)[:88]}")
+        answer = demo.generate(turn, _NEW_TOKENS)
+        if not quietly:  # or the address would scroll away
+            _say(f"[{turn}{of}] {answer[:88]}")
         if turn >= _ROUNDS and time.monotonic() >= until:
             return
 

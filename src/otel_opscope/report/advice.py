@@ -16,8 +16,9 @@ _ATTENTION = frozenset({"FusedAttention", "AttentionScore", "AttentionSoftmax", 
 # Advice is given where the ops that it concerns take this share of a step.
 _LARGE_SHARE, _SMALL_SHARE = 0.2, 0.05
 _SMALL_BATCH, _LONG_CONTEXT = 16, 256
-# A small op takes under this long a call, is called this often a step, and is this far off.
-_SMALL_OP_NS, _MANY_CALLS, _FAR_FROM_FLOOR = 200_000, 10, 0.25
+# An op is small if one call's floor and time are under these. Many are this many a step.
+_SMALL_FLOOR_NS, _SMALL_TIME_NS, _MANY_CALLS = 50_000, 2_000_000, 10
+_FAR_FROM_FLOOR = 0.25
 
 
 class Advice(NamedTuple):
@@ -126,8 +127,8 @@ def _fuse(section: Section) -> Iterator[Advice]:
         for loss in section.main_bricks
         if loss.name not in PRODUCTS | _ATTENTION
         and loss.floor_ns is not None
-        and loss.floor_ns < _FAR_FROM_FLOOR * loss.floored_ns
-        and loss.time_ns < _SMALL_OP_NS * loss.calls
+        and loss.floor_ns < min(_FAR_FROM_FLOOR * loss.floored_ns, _SMALL_FLOOR_NS * loss.calls)
+        and loss.time_ns < _SMALL_TIME_NS * loss.calls
     ]
     lost_ns = sum(loss.lost_ns or 0 for loss in small)
     calls = sum(loss.calls for loss in small) / (section.steps.count if section.steps else 1)

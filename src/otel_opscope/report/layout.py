@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from math import floor, log10
+from typing import NamedTuple
 from unicodedata import combining, east_asian_width
 
 ABSENT = "-"
@@ -60,6 +61,18 @@ def table(
         return cell + space if column in left else space + cell
 
     return ["  ".join(pad(*pair) for pair in enumerate(row)).rstrip() for row in cells]
+
+
+class Table(NamedTuple):
+    """One that both the text report and the page show."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    left: Sequence[int] = (0,)
+
+    def lines(self) -> list[str]:
+        return table(self.header, self.rows, left=self.left) if self.rows else []
 
 
 def boxed(lines: Sequence[str]) -> list[str]:

@@ -1,14 +1,19 @@
 """A PGO profile as text: our tables, and the summary in its own format's layout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from otel_opscope.data.pgo import PgoProfile
-from otel_opscope.report.layout import ABSENT, as_text, duration, percent, plural, printable, table
+from otel_opscope.report.layout import ABSENT, Table, as_text, duration, percent, plural, printable
 
 _TOP = 10
 
 
 def function_table(profile: PgoProfile) -> str:
+    found = _functions(profile)
+    return as_text([found.title, *found.lines()]) if found.rows else "No functions were timed.\n"
+
+
+def _functions(profile: PgoProfile) -> Table:
     """A function's time includes its callees', so the times have no total and no shares."""
     rows = [
         (
@@ -20,23 +25,29 @@ def function_table(profile: PgoProfile) -> str:
         )
         for each in sorted(profile.functions.values(), key=lambda each: -each.total_cycles)
     ]
-    if not rows:
-        return "No functions were timed.\n"
     header = ("function", "calls", "time", "mean", "")
-    return as_text(["Functions, by inclusive time (callees included)", *table(header, rows)])
+    return Table("Functions, by inclusive time (callees included)", header, rows)
 
 
-def pgo_report(profile: PgoProfile) -> str:
+def pgo_verdict(profile: PgoProfile) -> str:
     verdict = f"{profile.module_name}: {plural(profile.total_samples, 'sample')}"
     if profile.functions:
         most = max(profile.functions.values(), key=lambda each: each.total_cycles)
         verdict += f"; most inclusive time: {most.name}, {duration(most.total_cycles * 1000)}"
-    blocks = [as_text([printable(verdict)]), function_table(profile)]
-    blocks += [as_text(table(header, rows)) for header, rows in _tables(profile) if rows]
+    return printable(verdict)
+
+
+def pgo_report(profile: PgoProfile) -> str:
+    blocks = [as_text([pgo_verdict(profile)]), function_table(profile)]
+    blocks += [as_text(each.lines()) for each in _tables(profile) if each.rows]
     return "\n".join(blocks)
 
 
-def _tables(profile: PgoProfile) -> Iterator[tuple[Sequence[str], Sequence[Sequence[str]]]]:
+def pgo_tables(profile: PgoProfile) -> list[Table]:
+    return [_functions(profile), *_tables(profile)]
+
+
+def _tables(profile: PgoProfile) -> Iterator[Table]:
     branches = [
         (
             b.location,
@@ -46,7 +57,7 @@ def _tables(profile: PgoProfile) -> Iterator[tuple[Sequence[str], Sequence[Seque
         )
         for b in sorted(profile.branches.values(), key=lambda each: -each.executions)
     ]
-    yield ("branch", "runs", "taken", ""), branches
+    yield Table("Branches", ("branch", "runs", "taken", ""), branches)
     loops = [
         (
             loop.location,
@@ -58,12 +69,12 @@ def _tables(profile: PgoProfile) -> Iterator[tuple[Sequence[str], Sequence[Seque
         )
         for loop in sorted(profile.loops.values(), key=lambda each: -each.total_iterations)
     ]
-    yield ("loop", "entries", "iterations", "min", "max", ""), loops
+    yield Table("Loops", ("loop", "entries", "iterations", "min", "max", ""), loops)
     blocks = [
         (b.location, f"{b.execution_count:,}", f"{b.instruction_count:,}", "hot" * b.hot)
         for b in sorted(profile.blocks.values(), key=lambda each: -each.execution_count)
     ]
-    yield ("block", "runs", "instructions", ""), blocks
+    yield Table("Blocks", ("block", "runs", "instructions", ""), blocks)
     calls = [
         (
             call.location,
@@ -73,7 +84,8 @@ def _tables(profile: PgoProfile) -> Iterator[tuple[Sequence[str], Sequence[Seque
         )
         for call in sorted(profile.indirect_calls.values(), key=lambda each: -each.total_calls)
     ]
-    yield ("indirect call", "calls", "commonest target", "of its calls"), calls
+    header = ("indirect call", "calls", "commonest target", "of its calls")
+    yield Table("Indirect calls", header, calls)
 
 
 def pgo_summary(profile: PgoProfile) -> str:

@@ -8,6 +8,7 @@ from otel_opscope.data.profile import Aggregates, Peaks
 from otel_opscope.report.advice import advise, gain_text
 from otel_opscope.report.layout import (
     ABSENT,
+    Table,
     as_text,
     duration,
     percent,
@@ -20,7 +21,7 @@ from otel_opscope.report.layout import (
 from otel_opscope.report.losses import GAP, Loss, Section, by_scope, sections
 from otel_opscope.report.means import mean_gpu_and_gap_ns
 from otel_opscope.report.steps import gpu_coverage, section_verdict
-from otel_opscope.report.tiles import tile_lines
+from otel_opscope.report.tiles import tile_rows
 
 _BAR_WIDTH = 30
 # A trace has hundreds of kernels, with C++ signatures for names.
@@ -33,16 +34,21 @@ _BRICK_HEADER = (
 
 def text_report(profile: Aggregates) -> str:
     found = sections(profile)
-    if found:
-        lines = [verdict(found[0])]
-    else:
-        others = profile.phases or profile.tiles or profile.kernels or profile.requests
-        lines = ["No steps or bricks were timed." if others else "Nothing has been timed."]
+    lines = [verdict(found[0]) if found else without_sections(profile)]
     for section in found:
         lines += _section(section) + advice_lines(profile, section)
-    for block in (_phases(profile), _kernels(profile), tile_lines(profile), list(notes(profile))):
+    for block in (*(each.lines() for each in other_tables(profile)), list(notes(profile))):
         lines += ["", *block] if block else []
     return as_text(lines)
+
+
+def without_sections(profile: Aggregates) -> str:
+    others = profile.phases or profile.tiles or profile.kernels or profile.requests
+    return "No steps or bricks were timed." if others else "Nothing has been timed."
+
+
+def other_tables(profile: Aggregates) -> list[Table]:
+    return [_phases(profile), _kernels(profile), tile_rows(profile)]
 
 
 def verdict(section: Section) -> str:
@@ -94,13 +100,18 @@ def _amount(section: Section, ns: float) -> str:
     return f"{duration(ns / count)} {unit} ({percent(ns, section.time_ns)})"
 
 
-def _section(section: Section) -> list[str]:
-    facts = [duration(section.time_ns)]
+def facts(section: Section) -> list[str]:
+    found = [duration(section.time_ns)]
     if steps := section.steps:
-        facts.insert(0, f"{plural(steps.count, 'step')} ({steps.detailed:,} detailed)")
+        found.insert(0, f"{plural(steps.count, 'step')} ({steps.detailed:,} detailed)")
     if section.tokens:
-        facts += [plural(section.tokens, "token"), rate(section, section.time_ns)]
-    lines = ["", f"== {printable(section.title)}: {', '.join(facts)}"]
+        found += [plural(section.tokens, "token"), rate(section, section.time_ns)]
+    return found
+
+
+def _section(section: Section) -> list[str]:
+    steps = section.steps
+    lines = ["", f"== {printable(section.title)}: {', '.join(facts(section))}"]
     lines += _tables(section)
     if steps and (alone := section.detailed_alone):
         lines += ["", unlike(section, alone), *_tables(alone, " of the detailed steps")]
@@ -191,7 +202,7 @@ def _bricks(losses: list[Loss], count: int) -> list[str]:
     return lines
 
 
-def _phases(profile: Aggregates) -> list[str]:
+def _phases(profile: Aggregates) -> Table:
     steps = {row.labels: row for row in profile.steps}
     rows = [
         (
@@ -204,10 +215,10 @@ def _phases(profile: Aggregates) -> list[str]:
         for row in profile.phases
     ]
     header = ("step", "phase", "calls", "mean wall", "mean GPU", "mean gap")
-    return table(header, rows, left=(0, 1)) if rows else []
+    return Table("Phases", header, rows, left=(0, 1))
 
 
-def _kernels(profile: Aggregates) -> list[str]:
+def _kernels(profile: Aggregates) -> Table:
     rows = []
     timed = sorted((row for row in profile.kernels if row.count), key=lambda row: -row.total_ns)
     for scope, ranked in sorted(by_scope(timed).items()):
@@ -217,9 +228,7 @@ def _kernels(profile: Aggregates) -> list[str]:
             calls, ns = sum(row.count for row in group), sum(row.total_ns for row in group)
             step = " ".join(scope).strip()
             rows.append((step, name, f"{calls:,}", duration(ns / calls), percent(ns, whole_ns)))
-    return (
-        table(("step", "kernel", "calls", "mean GPU", "share"), rows, left=(0, 1)) if rows else []
-    )
+    return Table("Kernels", ("step", "kernel", "calls", "mean GPU", "share"), rows, left=(0, 1))
 
 
 def _shortened(name: str) -> str:

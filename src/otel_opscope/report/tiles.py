@@ -1,16 +1,16 @@
 """Tiles by level."""
 
 from otel_opscope.data.profile import Aggregates
-from otel_opscope.report.layout import ABSENT, as_text, table
+from otel_opscope.report.layout import ABSENT, Table, as_text
 
 _HEADER = ("tile", "samples", "avg µs", "GFLOP/s", "FLOP/byte", "elements a sample")
 
 
 def tile_table(profile: Aggregates) -> str:
-    return as_text(tile_lines(profile) or ["No tiles were timed."])
+    return as_text(tile_rows(profile).lines() or ["No tiles were timed."])
 
 
-def tile_lines(profile: Aggregates) -> list[str]:
+def tile_rows(profile: Aggregates) -> Table:
     rows = [
         (
             row.level,
@@ -22,7 +22,7 @@ def tile_lines(profile: Aggregates) -> list[str]:
         )
         for row in profile.tiles_by_level()
     ]
-    return table(_HEADER, rows) if rows else []
+    return Table("Tiles", _HEADER, rows)
 
 
 def _ratio(amount: float | None, per: float, decimals: int = 2) -> str:

@@ -8,24 +8,26 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from socketserver import TCPServer, ThreadingMixIn
 from typing import Any
+from urllib.parse import parse_qs
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from prometheus_client import CollectorRegistry, make_wsgi_app
 
+from otel_opscope.data.close_up import CloseUp
 from otel_opscope.data.profile import Aggregates
 from otel_opscope.formats.profile_json import profile_json
+from otel_opscope.report.page.document import content_policy, page
 from otel_opscope.report.text import text_report
+from otel_opscope.runtime.live_view import LiveView
 from otel_opscope.runtime.overhead import counted_as_overhead
 from otel_opscope.timers.ledger import ledger
 
 MAX_CONNECTIONS = 16
 _TEXT = "text/plain; charset=utf-8"
-_PAGES: dict[str, tuple[str, Callable[[Aggregates], str]]] = {
-    "/": (_TEXT, text_report),
-    "/profile": ("application/json", profile_json),
-}
+_HTML, _JSON = "text/html; charset=utf-8", "application/json"
 # Scrapes are judged over this long, so that one look by hand warns nobody.
 _WARNING_WINDOW_NS = 60 * 10**9
 _log = logging.getLogger("otel_opscope")
@@ -94,6 +96,7 @@ class MetricsServer:
     ) -> None:
         self._metrics = make_wsgi_app(registry)
         self._read_profile, self._budget = read_profile, budget
+        self._view = LiveView(read_profile, budget)
         self._window_start_ns, self._window_spent_ns = time.monotonic_ns(), 0
         self._stopped = self._warned = False
         self._listener = _Listener(*address)
@@ -132,7 +135,7 @@ class MetricsServer:
 
     def _route(self, environ: dict[str, Any], respond: Callable[..., Any]) -> Iterable[bytes]:
         start_ns, path = time.thread_time_ns(), environ["PATH_INFO"].rstrip("/") or "/"
-        headers = [("X-Content-Type-Options", "nosniff")]
+        headers = [("X-Content-Type-Options", "nosniff"), ("Cache-Control", "no-store")]
         if environ["REQUEST_METHOD"] != "GET":
             status, kind, text = "405 Method Not Allowed", _TEXT, "Only GET is served.\n"
             headers.append(("Allow", "GET"))
@@ -140,13 +143,33 @@ class MetricsServer:
             body: Iterable[bytes] = self._metrics(environ, respond)
             self._weigh_scrape(time.thread_time_ns() - start_ns)
             return body
-        elif path in _PAGES:
-            kind, render = _PAGES[path]
-            status, text = "200 OK", render(self._read_profile())
+        elif found := self._document(path, environ):
+            status, (kind, text) = "200 OK", found
+            if kind == _HTML:
+                headers.append(("Content-Security-Policy", content_policy()))
         else:
-            status, kind, text = "404 Not Found", _TEXT, "Try /, /metrics or /profile.\n"
+            status, kind, text = "404 Not Found", _TEXT, "Try /, /report, /metrics or /profile.\n"
         respond(status, [("Content-Type", kind), *headers])
         return [text.encode()]
+
+    def _document(self, path: str, environ: dict[str, Any]) -> tuple[str, str] | None:
+        """Its type and its text."""
+        query = parse_qs(environ.get("QUERY_STRING", ""), keep_blank_values=True)
+        accepted = environ.get("HTTP_ACCEPT", "").lower()
+        if path == "/report" or (
+            path == "/" and "text/plain" in accepted and "html" not in accepted
+        ):
+            return _TEXT, text_report(self._read_profile())
+        if path == "/":
+            return _HTML, page(self._view.json(recent=False), live=True)
+        if path == "/view":
+            return _JSON, self._view.json(recent="recent" in query)
+        if path == "/profile":
+            profile = self._read_profile()
+            if "brief" in query:
+                profile = replace(profile, close_up=CloseUp(waste=profile.close_up.waste))
+            return _JSON, profile_json(profile)
+        return None
 
     def _weigh_scrape(self, spent_ns: int) -> None:
         self._window_spent_ns += spent_ns

@@ -1,0 +1,96 @@
+// The top of the page: the verdict, the speed, the categories and the advice.
+
+const MAX_TABS = 6;
+const MAX_CATEGORIES = 8;
+const sectionKey = (section) => keyOf(section.model, section.kind);
+
+function verdict(figures, section) {
+  if (!section) return html("h1", {}, figures.verdict);
+  const findings = section.verdict.slice(section.title.length);
+  return html("h1", {}, html("span", { class: "subject" }, section.title, ": "), findings.slice(2));
+}
+
+function chooser(sections, chosen) {
+  if (sections.length < 2) return null;
+  const choose = (section) => draw(Object.assign(state, { section: sectionKey(section), step: null }));
+  if (sections.length > MAX_TABS) {
+    const options = sections.map((each) => html("option", { selected: each === chosen ? "" : null }, each.title));
+    const onchange = (event) => choose(sections[event.target.selectedIndex]);
+    return html("select", { "aria-label": "Model and step", "data-key": "sections", onchange }, options);
+  }
+  const oneModel = sections.every((each) => each.model === chosen.model);
+  const tabs = sections.map((each) =>
+    button(
+      sectionKey(each),
+      { "aria-pressed": each === chosen, onclick: () => choose(each) },
+      oneModel && each.kind !== "none" ? each.kind : each.title,
+    ),
+  );
+  return html("nav", { class: "segments", "aria-label": "Model and step" }, tabs);
+}
+
+function speedCard(section) {
+  const figure = (text, caption, kind) => {
+    const [number, ...unit] = text.split(" ");
+    return html("div", { class: kind }, html("b", {}, number), ` ${unit.join(" ")}`, note(caption));
+  };
+  const share = section.of_allowed;
+  const above = "That is above the roofs: data is in cache, or the peaks are too low.";
+  return card(
+    "speed",
+    "Speed",
+    section.facts.slice(0, 3).join(" · "),
+    html(
+      "div",
+      { class: "figures" },
+      figure(section.rate, "measured", "measured"),
+      section.allowed && figure(section.allowed, "the hardware allows", "allowed"),
+    ),
+    share != null && meter(share, "tone-accent"),
+    share != null
+      ? note(`${percent(share)} of the speed with every brick at its floor. `, share > 1 && above)
+      : note("What the hardware allows is unknown: that takes bricks with a cost, and peaks."),
+    section.remarks.map((each) => note(each)),
+  );
+}
+
+const clockWords = (group, section) =>
+  group.of === "device" || section.groups.some((each) => each.of === "device") ? `, ${group.of} clock` : "";
+
+function categoriesCard(section) {
+  const group = section.groups.find((each) => each.of !== "thunks");
+  if (!group) return null;
+  const times = new Map();
+  for (const { is_gap, category, time } of group.rows) {
+    if (!is_gap) times.set(category, (times.get(category) ?? 0) + time);
+  }
+  const ranked = [...times].sort((a, b) => b[1] - a[1]);
+  const whole = sum(ranked, ([, ns]) => ns);
+  const rest = ranked.length > MAX_CATEGORIES ? ranked.splice(MAX_CATEGORIES - 1) : [];
+  if (rest.length) ranked.push([`(${rest.length} more)`, sum(rest, ([, ns]) => ns)]);
+  const lines = ranked.map(([name, ns]) =>
+    html(
+      "li",
+      {},
+      html("span", { class: "name" }, name),
+      meter(ratio(ns, whole), tone(name)),
+      html("span", {}, duration(ns)),
+      html("b", {}, percent(ratio(ns, whole))),
+    ),
+  );
+  return card("categories", "Categories", `time ${group.unit}${clockWords(group, section)}`, html("ul", {}, lines));
+}
+
+function adviceCard(section) {
+  if (!section.advice.length) return null;
+  const items = section.advice.map((each) =>
+    html(
+      "li",
+      { class: each.is_waste ? "waste" : null },
+      html("h3", {}, each.is_waste && html("span", { class: "tag" }, "wasted work"), each.action),
+      html("p", {}, each.reason),
+      html("p", { class: "gain" }, capital(each.gain)),
+    ),
+  );
+  return card("advice", "Advice", items.length > 1 && "the gains overlap, so they do not add up", html("ul", {}, items));
+}

@@ -1,0 +1,107 @@
+// Single steps: the latest and the slowest side by side, and the calls of the chosen one.
+
+const LATEST_SHOWN = 24;
+const SLOWEST_SHOWN = 6;
+const LANE_HEIGHT = 20;
+
+const asStep = ([, , end, wall, gpu, sequences, context, error, shares, bars, omitted]) =>
+  ({ key: keyOf(end, wall), end, wall, gpu, sequences, context, error, shares, bars, omitted });
+
+const clockTime = (unixMs) => new Date(unixMs).toLocaleTimeString([], { hour12: false });
+
+const stepFacts = (step) => [
+  ["ended", clockTime(step.end / 1e6)],
+  ["wall", duration(step.wall)],
+  ["GPU", step.gpu != null && duration(step.gpu)],
+  ["sequences", step.sequences != null && WHOLE.format(step.sequences)],
+  ["context", step.context != null && plural(step.context, "token")],
+  ["error", step.error],
+];
+
+function timelineCard(section) {
+  const steps = section.steps.map(asStep);
+  if (!steps.length) return null;
+  const chosen = steps.find((step) => step.key === state.step?.key) ?? state.step ??
+    steps.findLast((step) => step.bars.length) ?? steps.at(-1);
+  const slowest = [...steps].sort((a, b) => b.wall - a.wall).slice(0, SLOWEST_SHOWN);
+
+  function strip(title, shown) {
+    const tallest = most(shown, (step) => step.wall);
+    const columns = shown.map((step) => stepColumn(title, step, tallest, step.key === chosen.key));
+    const heading = html("h3", {}, title, " ", html("small", {}, `up to ${duration(tallest)}`));
+    return html("div", { class: title.toLowerCase() }, heading, html("div", { class: "strip" }, roving(columns)));
+  }
+
+  const categories = [...new Set(steps.flatMap((step) => step.shares.map(([name]) => name)))];
+  const legend = categories.slice(0, MAX_CATEGORIES).map((name) => html("span", {}, swatch(tone(name)), name));
+  return card(
+    "timeline",
+    "Timeline",
+    "a sample: the latest and the slowest traced steps",
+    steps.length > 1 &&
+      html("div", { class: "strips" }, strip("Latest", steps.slice(-LATEST_SHOWN)), strip("Slowest", slowest)),
+    html(
+      "div",
+      { class: "legend" },
+      legend,
+      steps.length > 1 && [html("span", {}, swatch("tone-blank"), "in no brick"), html("span", {}, "• has its calls")],
+    ),
+    stepDetail(chosen),
+  );
+}
+
+function stepColumn(strip, step, tallest, isChosen) {
+  const shares = step.shares.map(([name, ns]) => html("i", { class: tone(name), css: { height: width(ratio(ns, step.wall)) } }));
+  const attributes = {
+    class: `step ${step.bars.length ? "has-calls" : ""} ${step.error ? "failed" : ""}`,
+    "aria-pressed": isChosen,
+    "aria-label": `Step of ${duration(step.wall)}, ended ${clockTime(step.end / 1e6)}`,
+    onclick: () => draw((state.step = step)),
+    ...tipFor(() => ["Step", ...stepFacts(step), ...step.shares.map(([name, ns]) => [name, duration(ns)])]),
+  };
+  const stack = html("span", { class: "tone-blank", css: { height: width(ratio(step.wall, tallest)) } }, shares);
+  return button(keyOf(strip, step.key), attributes, stack);
+}
+
+function stepDetail(step) {
+  const facts = stepFacts(step).filter(([, value]) => value).map((pair) => pair.join(" "));
+  const heading = html("h3", {}, "One step ", html("small", {}, facts.join(" · ")));
+  if (!step.bars.length) {
+    const shares = step.shares.map(([name, ns]) => `${name} ${duration(ns)}`).join(", ");
+    return [heading, note(shares ? `${shares}. Its single calls were not kept.` : "Nothing inside it was timed.")];
+  }
+  const span = Math.max(step.wall, most(step.bars, ([, , start, ns]) => start + ns), 1);
+  const { zoom } = state;
+  const clocks = ["host", "device"].filter((clock) => step.bars.some((bar) => bar[0] === clock));
+  const lanes = clocks.map((clock) => [
+    clocks.length > 1 && html("small", { class: "lane-name" }, clock),
+    lane(step.bars.filter((bar) => bar[0] === clock), span, zoom),
+  ]);
+  const ticks = Array.from({ length: 4 * zoom }, (_, n) => html("span", {}, duration((span * n) / 4 / zoom)));
+  const zooms = [1, 8, 32].map((each) =>
+    button(keyOf("zoom", each), { "aria-pressed": each === zoom, onclick: () => draw((state.zoom = each)) }, `${each}×`),
+  );
+  const track = html("div", { css: { width: `${100 * zoom}%` } }, lanes, html("div", { class: "ticks" }, ticks));
+  return [
+    html("div", { class: "heading" }, heading, html("span", { class: "segments", role: "group", "aria-label": "Zoom" }, zooms)),
+    html("div", { class: "scroll calls", "data-key": "calls" }, track),
+    step.omitted > 0 && note(`${plural(step.omitted, "more call")} could not be kept.`),
+  ];
+}
+
+function lane(bars, span, zoom) {
+  const drawn = bars.map(([, depth, start, ns, name, category, module]) => {
+    const css = { left: width(start / span), width: width(ns / span), top: `${depth * LANE_HEIGHT}px` };
+    // A block of the model lasts as long as all that it calls. Its brick is only what is left over.
+    const isBlock = (module || name === "Unattributed") &&
+      bars.some(([, below, at]) => below === depth + 1 && at >= start && at < start + ns);
+    const title = isBlock ? module || "the whole model" : name;
+    const place = isBlock ? [["its own time is", name]] : [["module", module], ["category", category]];
+    const facts = () => [title, ...place, ["starts", duration(start)], ["lasts", duration(ns)]];
+    const attributes = { class: isBlock ? "tone-blank" : tone(category), css, role: "img", ...tipFor(facts) };
+    const label = (ns / span) * zoom * drawnWidth > 60 && title;
+    return html("i", { ...attributes, "aria-label": `${title}, ${duration(ns)}` }, label);
+  });
+  const depths = 1 + most(bars, (bar) => bar[1]);
+  return html("div", { class: "lane", css: { height: `${depths * LANE_HEIGHT}px` } }, roving(drawn));
+}

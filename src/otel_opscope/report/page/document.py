@@ -1,0 +1,65 @@
+"""One HTML file that needs nothing else, and may load nothing else."""
+
+import json
+from base64 import b64encode
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from typing import Any
+
+from otel_opscope.data.profile import Aggregates
+from otel_opscope.report.page.view import view
+
+_SCRIPTS = ("parts", "summary", "roofline", "bricks", "timeline", "page")
+
+
+def html_report(profile: Aggregates) -> str:
+    return page(view_json(view(profile)), live=False)
+
+
+def view_json(figures: dict[str, Any]) -> str:
+    """With no `<`, no name can end the element that holds it."""
+    return json.dumps(figures, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+
+
+def page(figures_json: str, *, live: bool) -> str:
+    return asset("page.html").format(
+        policy=_policy(live),
+        style=asset("page.css"),
+        figures=figures_json,
+        script=_script(),
+    )
+
+
+def content_policy() -> str:
+    """For an HTTP header, which unlike the page's own policy can forbid framing."""
+    return f"{_policy(True)}; frame-ancestors 'none'"
+
+
+@cache
+def asset(name: str) -> str:
+    return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
+
+
+@cache
+def _script() -> str:
+    return "\n".join(['"use strict";', *(asset(f"{name}.js") for name in _SCRIPTS)])
+
+
+@cache
+def _policy(live: bool) -> str:
+    rules = {
+        "default-src": "'none'",
+        "script-src": _digest(_script()),
+        "style-src": _digest(asset("page.css")),
+        "img-src": "data:",
+        "connect-src": "'self'" if live else "'none'",
+        "base-uri": "'none'",
+        "form-action": "'none'",
+        "require-trusted-types-for": "'script'",
+    }
+    return "; ".join(f"{name} {value}" for name, value in rules.items())
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'"

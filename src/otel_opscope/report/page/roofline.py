@@ -1,0 +1,131 @@
+"""The log-log roofline, plotted by pygal. No user's text goes in: the page adds the names."""
+
+import sys
+from collections.abc import Iterable
+from functools import cache
+from heapq import nlargest
+from importlib import import_module
+from math import ceil, floor, log10
+from typing import Any
+from xml.etree.ElementTree import Element
+
+from otel_opscope.data.profile import Aggregates
+from otel_opscope.data.rows import BrickRow
+from otel_opscope.report.layout import scaled
+
+MAX_POINTS, _MAX_ROOFS, _MAX_TICKS = 250, 4, 8
+_MARGIN = 1.4
+_DRAWN = ("g", "path", "text", "circle")
+_LAYERS = ("plot", "plot overlay")
+Roof = tuple[float, float]
+
+
+def roofline(profile: Aggregates) -> dict[str, Any] | None:
+    costed = [row for row in profile.bricks if row.intensity and row.costed_ns]
+    rows = nlargest(MAX_POINTS, costed, key=lambda row: row.total_ns)
+    if not rows:
+        return None
+    points, roofs = [_point(row) for row in rows], _roofs(profile, rows)
+    return {
+        "points": points,
+        "omitted": len(costed) - len(rows),
+        "roofs": [{"flops": f, "bytes": b, "names": names} for (f, b), names in roofs.items()],
+        **_plot([(each["intensity"], each["rate"]) for each in points], list(roofs)),
+    }
+
+
+def _point(row: BrickRow) -> dict[str, Any]:
+    has_floor = row.floor_ns is not None and row.floored_ns
+    return {
+        "model": row.model,
+        "kind": row.step,
+        "name": row.name,
+        "place": " ".join(filter(None, (row.device, row.dtype))),
+        "intensity": row.intensity,
+        "rate": (row.flops or 0) * 1e9 / row.costed_ns,
+        "time": row.total_ns,
+        "of_roof": (row.floor_ns or 0) / row.floored_ns if has_floor else None,
+        "bottleneck": row.bottleneck,
+    }
+
+
+def _roofs(profile: Aggregates, rows: list[BrickRow]) -> dict[Roof, list[str]]:
+    """Those of the dtypes that are plotted, the busiest first."""
+    ranks = {dtype: rank for rank, dtype in enumerate(dict.fromkeys(row.dtype for row in rows))}
+    used = [peaks for peaks in profile.peaks if peaks.dtype in ranks] or profile.peaks
+    roofs: dict[Roof, list[str]] = {}
+    for peaks in sorted(used, key=lambda each: ranks.get(each.dtype, 0)):
+        if peaks.flops_per_second and peaks.bytes_per_second:
+            names = roofs.setdefault((peaks.flops_per_second, peaks.bytes_per_second), [])
+            names += [peaks.dtype] if peaks.dtype and peaks.dtype not in names else []
+    return dict(list(roofs.items())[:_MAX_ROOFS])
+
+
+def _plot(points: list[tuple[float, float]], roofs: list[Roof]) -> dict[str, Any]:
+    ridges = [(flops / moved, flops) for flops, moved in roofs]
+    xs, ys = zip(*points, *ridges, strict=True)
+    left, right = min(xs) / _MARGIN**2, max(xs) * _MARGIN**4
+    bottom, top = min(ys) / _MARGIN**2, max(ys) * _MARGIN**2
+    left, right, bottom, top = *_two_decades(left, right), *_two_decades(bottom, top)
+    chart = _pygal().XY(
+        logarithmic=True,
+        xrange=(left, right),
+        range=(bottom, top),
+        x_labels=_ticks(left, right),
+        y_labels=_ticks(bottom, top),
+        show_x_guides=True,
+        show_legend=False,
+        truncate_label=-1,
+        css=[],
+        js=[],
+    )
+    for (flops, moved), ridge in zip(roofs, ridges, strict=True):
+        start = max(left, bottom / moved)
+        chart.add("", [(start, start * moved), ridge, (right, flops)], show_dots=False)
+    dots = [{"value": xy, "node": {"data-point": str(n)}} for n, xy in enumerate(points)]
+    chart.add("", dots, stroke=False)
+    layers = [each for each in chart.render_tree().iter() if each.get("class") in _LAYERS]
+    area = layers[0][0]
+    return {
+        "size": [float(area.get("width")), float(area.get("height"))],
+        "drawing": [node for layer in layers for node in _nodes(layer)],
+    }
+
+
+def _two_decades(low: float, high: float) -> tuple[float, float]:
+    """At least two powers of ten are in view, so that an axis can be read."""
+    wider = 10 ** (max(0.0, 2 - log10(high / low)) / 2)
+    return low / wider, high * wider
+
+
+def _ticks(low: float, high: float) -> list[dict[str, Any]]:
+    powers = range(ceil(log10(low)), floor(log10(high)) + 1)
+    values = [10.0**power for power in powers[:: ceil(len(powers) / _MAX_TICKS)]]
+    return [{"value": value, "label": _tick_label(value)} for value in values]
+
+
+def _tick_label(value: float) -> str:
+    if value < 1000:
+        return f"{value:g}"
+    number, prefix = scaled(value).split()
+    return f"{float(number.replace(',', '')):g} {prefix}"
+
+
+def _nodes(parent: Iterable[Element]) -> list[Any]:
+    """SVG as lists of tag, attributes, text and children, so that the page parses no markup."""
+    tags = ((each, str(each.tag).rpartition("}")[2]) for each in parent)
+    return [
+        [tag, dict(each.attrib), each.text, _nodes(each)] for each, tag in tags if tag in _DRAWN
+    ]
+
+
+@cache
+def _pygal() -> Any:
+    """Its import adds a finder of an old kind, which would warn on the host's failed imports."""
+    is_ours = "pygal" not in sys.modules
+    pygal = import_module("pygal")
+
+    for finder in list(sys.meta_path) if is_ours else ():
+        if type(finder).__module__ == "pygal":
+            sys.meta_path.remove(finder)
+    return pygal

@@ -1,0 +1,117 @@
+"""Everything that the page shows, as plain data. Amounts are for one token, or else one step."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from otel_opscope.data.close_up import CloseUp, KeptStep, Part
+from otel_opscope.data.profile import Aggregates
+from otel_opscope.report import text
+from otel_opscope.report.advice import advise, gain_text
+from otel_opscope.report.layout import Table, printable
+from otel_opscope.report.losses import Loss, Section, sections
+from otel_opscope.report.page.formulas import FORMULAS
+from otel_opscope.report.page.roofline import roofline
+from otel_opscope.report.pgo import pgo_tables, pgo_verdict
+from otel_opscope.report.steps import gpu_coverage, section_verdict
+
+Scoped = TypeVar("Scoped", Part, KeptStep)
+
+
+def view(profile: Aggregates) -> dict[str, Any]:
+    if pgo := profile.pgo:
+        return _whole(pgo_verdict(pgo), pgo_tables(pgo))
+    found, close_up = sections(profile), profile.close_up
+    layers, shapes = _by_scope(close_up.layers), _by_scope(close_up.shapes)
+    steps = _by_scope(close_up.steps)
+    sampled = {(row.model, row.step) for row in (*profile.bricks, *profile.thunks) if row.sampled}
+    shown = []
+    for section in found:
+        scope = section.model, section.kind
+        own = CloseUp(tuple(layers[scope]), tuple(shapes[scope]), tuple(steps[scope]))
+        shown.append(_section(profile, section, own, is_sampled=scope in sampled))
+    verdict = text.verdict(found[0]) if found else text.without_sections(profile)
+    return _whole(verdict, text.other_tables(profile)) | {
+        "sections": shown,
+        "roofline": roofline(profile),
+        "formulas": FORMULAS,
+        "notes": list(text.notes(profile)),
+    }
+
+
+def _whole(verdict: str, tables: list[Table]) -> dict[str, Any]:
+    filled = [each._asdict() for each in tables if each.rows]
+    return {"verdict": verdict, "tables": filled, "sections": [], "roofline": None, "notes": []}
+
+
+def _by_scope(rows: Iterable[Scoped]) -> dict[tuple[str, str], list[Scoped]]:
+    grouped: dict[tuple[str, str], list[Scoped]] = defaultdict(list)
+    for row in rows:
+        grouped[row.model, row.step].append(row)
+    return grouped
+
+
+def _section(
+    profile: Aggregates, section: Section, close_up: CloseUp, *, is_sampled: bool
+) -> dict[str, Any]:
+    steps, alone, allowed_ns = section.steps, section.detailed_alone, section.allowed_ns
+    remarks = section_verdict(section) + (
+        gpu_coverage(steps.gpu_steps, steps.count) if steps else []
+    )
+    groups = _groups(section)
+    if alone:
+        remarks.append(text.unlike(section, alone))
+        groups += _groups(alone, " of the detailed steps")
+    return {
+        "model": section.model,
+        "kind": section.kind,
+        "title": printable(section.title),
+        "verdict": text.verdict(section),
+        "facts": text.facts(section),
+        "rate": text.rate(section, section.time_ns),
+        "allowed": allowed_ns and text.rate(section, allowed_ns),
+        "of_allowed": allowed_ns / section.time_ns if allowed_ns and section.time_ns else None,
+        "remarks": remarks,
+        "detailed": [steps.detailed, steps.count] if steps and is_sampled else None,
+        "advice": [
+            each._asdict() | {"gain": gain_text(section, each)} for each in advise(profile, section)
+        ],
+        "groups": groups,
+        "layers": close_up.layers,
+        "shapes": close_up.shapes,
+        "steps": close_up.steps,
+    }
+
+
+def _groups(section: Section, whose: str = "") -> list[dict[str, Any]]:
+    """The bricks of each clock, and the thunks, whose shares each add up to one."""
+    count, unit = section.unit
+    gap = section.gap
+    lists: list[tuple[str, list[Loss]]] = [
+        (clock, section.ranked if losses is section.main_bricks else losses)
+        for clock, losses in section.bricks.items()
+    ]
+    return [
+        {"of": of, "unit": unit + whose, "rows": [_row(x, count, x == gap) for x in losses]}
+        for of, losses in [*lists, ("thunks", section.thunks)]
+        if losses
+    ]
+
+
+def _row(loss: Loss, count: int, is_gap: bool) -> dict[str, Any]:
+    def each(amount: float | None) -> float | None:
+        return None if amount is None else amount / count
+
+    return {
+        "name": loss.name,
+        "category": loss.category,
+        "is_gap": is_gap,
+        "calls": each(loss.calls),
+        "time": each(loss.time_ns),
+        "lost": each(loss.lost_ns),
+        "floor": each(loss.floor_ns),
+        "flops": each(loss.flops),
+        "bytes": each(loss.bytes),
+        "intensity": loss.intensity,
+        "bottleneck": loss.bottleneck,
+    }
