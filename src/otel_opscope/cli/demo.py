@@ -29,6 +29,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PAGE = "opscope-demo.html"
 _DETAIL_EVERY = {"prefill": 1, "decode": 4}
 _FLUSH_SECONDS = 10
+_SERVING_BUDGET = 0.03  # the page is paced to the budget, and here it is what matters
 _ROUNDS, _NEW_TOKENS, _WARM_UP_TOKENS = 4, 40, 4
 
 
@@ -56,7 +57,10 @@ def run(chosen: argparse.Namespace) -> int:
     demo = DemoModel(chosen.model, chosen.device, chosen.dtype, chosen.batch)
     if demo.on_cpu:
         _find_roofs(settings)
-    api.start(**({"port": port} if chosen.serve else {}))
+    if chosen.serve:
+        api.start(port=port, budget=max(settings.budget, _SERVING_BUDGET))
+    else:
+        api.start()
     process.governor.detail_every = dict(_DETAIL_EVERY)
     api.instrument(demo.model)
 

@@ -168,7 +168,7 @@ def _chosen_steps(steps: Iterable[KeptStep]) -> Iterator[KeptStep]:
 
 
 def _fuller(first: KeptStep, second: KeptStep) -> KeptStep:
-    """Of two records of one step, whichever comes first."""
+    """Of two records of one step, in either order."""
     facts = max(first[:-2], second[:-2], key=repr)
     return KeptStep._make(facts + max(first[-2:], second[-2:]))
 

@@ -1,18 +1,18 @@
-"""A saved profile's `close_up`. Its rows are arrays, which are ten times as quick to write."""
+"""A saved profile's `close_up`. Its rows are arrays, which are smaller and quicker to write."""
 
-import json
 from collections.abc import Callable
 from functools import cache
 from typing import Any, get_args, get_origin, get_type_hints
 
 from otel_opscope.data.close_up import CloseUp
+from otel_opscope.data.quick_json import quick_json
 
 CheckValue = Callable[[Any, Any, str], Any]
 _hints = cache(get_type_hints)
 
 
 def close_up_json(close_up: CloseUp) -> str:
-    tables = (f'    "{name}": {json.dumps(rows)}' for name, rows in vars(close_up).items())
+    tables = (f'    "{name}": {quick_json(rows)}' for name, rows in vars(close_up).items())
     return "{\n" + ",\n".join(tables) + "\n  }"
 
 

@@ -79,10 +79,9 @@ def read() -> CloseUp:
         shelves = _shelves
         unread, shelves.unread = shelves.unread, {}
     for scope, steps in unread.items():
-        added = CloseUp.merge([_converted(scope, steps)])
+        added = _converted(scope, steps)
         with ledger.lock:
-            earlier = shelves.read.pop(scope, None)
-            shelves.read[scope] = CloseUp.merge([earlier, added]) if earlier else added
+            shelves.read[scope] = CloseUp.merge([shelves.read.pop(scope, CloseUp()), added])
             _make_room(shelves.read)
     with ledger.lock:
         kept = [each for _, each in sorted(shelves.read.items())]

@@ -1,6 +1,5 @@
 """One HTML file that needs nothing else, and may load nothing else."""
 
-import json
 from base64 import b64encode
 from functools import cache
 from hashlib import sha256
@@ -8,6 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 from otel_opscope.data.profile import Aggregates
+from otel_opscope.data.quick_json import quick_json
 from otel_opscope.report.page.view import view
 
 _SCRIPTS = ("parts", "summary", "roofline", "bricks", "timeline", "page")
@@ -19,7 +19,7 @@ def html_report(profile: Aggregates) -> str:
 
 def view_json(figures: dict[str, Any]) -> str:
     """With no `<`, no name can end the element that holds it."""
-    return json.dumps(figures, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    return quick_json(figures).replace("<", "\\u003c")
 
 
 def page(figures_json: str, *, live: bool) -> str:
