@@ -122,7 +122,7 @@ def test_polls_are_spaced_by_what_they_cost(port, monkeypatch):
 
     assert wait_after(0.001, 0.002) == 1
     assert wait_after(0.05, 0.1) == pytest.approx(20)  # 50 ms is 0.25% of that
-    assert wait_after(0.3, 0.01) == pytest.approx(4)  # a slow network costs the host nothing
+    assert wait_after(0.3, 0.005) == pytest.approx(4)  # a slow network costs the host nothing
 
 
 def test_an_answer_that_is_no_profile_is_trouble_and_not_a_crash(port):

@@ -6,6 +6,7 @@ from rich.text import Text
 from otel_opscope.cli.top_table import section_lines
 from otel_opscope.cli.top_watch import WINDOW_NS, Reading
 from otel_opscope.data.profile import Aggregates
+from otel_opscope.report.advice import advise, gain_text
 from otel_opscope.report.layout import printable
 from otel_opscope.report.losses import Section, sections
 from otel_opscope.report.text import text_report, verdict
@@ -79,6 +80,8 @@ class Screen:
         chosen, *others = self._scopes[position:] + self._scopes[:position]
         lines = self._wrapped(verdict(found[chosen]), "bold")
         lines += [_line(verdict(found[other]), "dim") for other in others[:_OTHER_VERDICTS]]
+        for advice in advise(profile, found[chosen])[:1]:
+            lines.append(_line(f"{advice.action}: {gain_text(found[chosen], advice)}", "cyan"))
         fixed, rows = section_lines(found[chosen], self._console.width)
         lines += [Text(), *map(_line, fixed)]
         if rows:

@@ -28,10 +28,7 @@ def section_lines(section: Section, columns: int) -> tuple[list[str], list[str]]
     counted = f"{plural(steps.count, 'step')} ({steps.detailed:,} detailed); " if steps else ""
     if section.detailed_alone:
         section, whose = section.detailed_alone, " of the detailed steps alone"
-    count, unit = section.tokens, "a token"
-    if not count:
-        count, unit = (section.steps.count, "a step") if section.steps else (1, "in all")
-    bricks = section.main_bricks
+    (count, unit), bricks = section.unit, section.main_bricks
     if not (losses := section.ranked if bricks else section.thunks):
         return [f"{counted}no bricks were timed"], []
     clock = f", {next(iter(section.bricks))} clock" if bricks else ", spent issuing ops"

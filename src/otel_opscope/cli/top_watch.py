@@ -35,6 +35,7 @@ class Reading:
 class Watch:
     def __init__(self, url: str, options: ReadOptions, least_seconds: float) -> None:
         self.url, self._options, self._least_seconds = url, options, least_seconds
+        self._brief_url = url if "?" in url else f"{url}?brief"  # no layers, shapes or timelines
         self.reading = Reading()
         self._history: deque[tuple[float, Aggregates]] = deque()
 
@@ -53,12 +54,12 @@ class Watch:
             # Whatever answers next may be another process, with larger sums than this one's.
             self._history.clear()
             wait = max(_RETRY_SECONDS, self._least_seconds)
-            trouble = str(error).removeprefix(f"{self.url}: ")
+            trouble = str(error).removeprefix(f"{self._brief_url}: ")
             self.reading = replace(last, trouble=trouble, wait_seconds=wait)
             return self.reading
-        # Answering took the host no longer than the round trip, which also holds the network's
-        # time. And writing a profile is less work than reading it, which we have just timed.
-        cost_seconds = min(trip_seconds, time.thread_time() - own_start)
+        # Answering took the host no longer than the round trip. That may be mostly waiting, so it
+        # is capped by twice our own work, which grows with the profile as the host's does.
+        cost_seconds = min(trip_seconds, 2 * (time.thread_time() - own_start))
         return self.add(total, start, max(self._least_seconds, cost_seconds / HOST_SHARE))
 
     def add(self, total: Aggregates, now: float, wait_seconds: float) -> Reading:
@@ -77,7 +78,7 @@ class Watch:
 
     def _fetch(self) -> bytes:
         content = b""
-        with open_url(self.url, _TIMEOUT_SECONDS) as chunks:
+        with open_url(self._brief_url, _TIMEOUT_SECONDS) as chunks:
             for chunk in chunks:
                 content += chunk
                 if len(content) > _MAX_BYTES:

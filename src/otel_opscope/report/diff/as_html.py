@@ -36,6 +36,7 @@ tfoot, .slower, .faster { font-weight: 600; }
 .faster { color: var(--faster); }
 svg { display: block; width: 12rem; height: 1rem; fill: currentColor; }
 svg .noise { fill: #8884; }
+@media (max-width: 40rem) { tr > :is(:nth-child(2), :nth-child(3)) { display: none; } }
 </style>"""
 
 
@@ -44,7 +45,10 @@ def diff_html(diff: Diff) -> str:
     lines += [_tag("p", f"From {diff.sources[0]} to {diff.sources[1]}"), _list(diff.differences)]
     for each in diff.comparisons:
         heading = wording.title(each) if each is diff.comparisons[0] else wording.headline(each)
-        lines += [_tag("h2", heading), _tag("p", f"A {each.unit}: {wording.sizes(each)}")]
+        lines += [
+            _tag("h2", heading),
+            _tag("p", f"Times are for a {each.unit}: {wording.sizes(each)}"),
+        ]
         lines += [_list(wording.differences(each)), *_table(each, diff.parts)]
         lines += [_tag("p", note) for note in wording.notes(each)]
     return as_text([*lines, _tag("p", wording.LEGEND), "</main>", "</html>"])
@@ -61,7 +65,7 @@ def _list(differences: Iterable[str]) -> str:
 
 def _table(comparison: Comparison, parts: str) -> list[str]:
     whole = [comparison.whole] if comparison.whole else []
-    reach_ns = max(abs(change.ns) for change in (*comparison.parts, *whole)) or 1
+    reach_ns = max(max(abs(x.ns), x.noise_ns or 0) for x in (*comparison.parts, *whole)) or 1
 
     def row(change: Change) -> str:
         name, *figures = wording.cells(change, comparison)
@@ -78,7 +82,7 @@ def _table(comparison: Comparison, parts: str) -> list[str]:
 
 
 def _bar(change: Change, reach_ns: float) -> str:
-    size, noise = change.ns / reach_ns, min(1, (change.noise_ns or 0) / reach_ns)
+    size, noise = change.ns / reach_ns, (change.noise_ns or 0) / reach_ns
     return (
         '<svg viewBox="-1 0 2 4" preserveAspectRatio="none" aria-hidden="true">'
         f'<rect class="noise" x="{-noise:.3f}" width="{2 * noise:.3f}" height="4"/>'

@@ -10,7 +10,7 @@ from otel_opscope.data.rows import merge_rows
 from otel_opscope.data.vocabulary import INCLUSIVE_CATEGORY
 from otel_opscope.report.diff.change import Change, Comparison, Side
 from otel_opscope.report.diff.load import Load, load_factors, load_of
-from otel_opscope.report.diff.noise import drift, error_of, noise_ns
+from otel_opscope.report.diff.noise import drift, noise_ns
 from otel_opscope.report.diff.pairs import Run
 from otel_opscope.report.diff.parts import Part, brick_parts, step_part, with_rest
 from otel_opscope.report.diff.warm_up import has_cold_step, warmed
@@ -123,7 +123,7 @@ def _drift(*sides: Iterable[Part]) -> float | None:
 def _side(measured: Run, run: Run) -> Side:
     section, steps = run.section, run.section.steps
     return Side(
-        run.title,
+        section.title,
         section.model,
         section.kind,
         steps.count if steps else None,
@@ -165,7 +165,7 @@ class _Judge:
 
 
 def _noise_ns(means: list[Part], drift_ns: float) -> float | None:
-    return noise_ns((error_of(part.ns, part.scatter) for part in means), drift_ns)
+    return noise_ns(((part.ns, part.scatter) for part in means), drift_ns)
 
 
 def _same(before: float | None, after: float | None) -> bool:

@@ -27,34 +27,16 @@ class Scatter:
     """The standard deviation of one sample, as a share of their mean."""
 
 
-@dataclass(frozen=True)
-class Error:
-    """The uncertainty of a mean. Those of independent means add."""
-
-    variance: float = 0.0
-    welch: float = 0.0
-    """The sum of each variance squared over its degrees of freedom."""
-
-    def __add__(self, other: "Error") -> "Error":
-        return Error(self.variance + other.variance, self.welch + other.welch)
-
-
-def error_of(mean_ns: float, scatter: Scatter | None) -> Error | None:
-    if scatter is None:
+def noise_ns(means: Iterable[tuple[float, Scatter | None]], drift_ns: float) -> float | None:
+    """The most that chance explains of a sum or difference of means; None if none has a spread."""
+    errors = [(ns * x.variation / sqrt(x.count), x.count - 1) for ns, x in means if x]
+    if not errors:
         return None
-    variance = (mean_ns * scatter.variation) ** 2 / scatter.count
-    return Error(variance, variance**2 / (scatter.count - 1))
-
-
-def noise_ns(errors: Iterable[Error | None], drift_ns: float) -> float | None:
-    """The most that chance explains of a difference. None if no spread was recorded."""
-    known = [each for each in errors if each is not None]
-    if not known:
-        return None
-    error = sum(known, Error())
-    freedom = max(1, round(error.variance**2 / error.welch)) if error.welch else 1
+    if not (error_ns := hypot(*(ns for ns, _ in errors))):
+        return drift_ns
+    freedom = max(1, round(1 / sum((ns / error_ns) ** 4 / own for ns, own in errors)))
     factor = _T[max(listed for listed in _T if listed <= freedom)]
-    return hypot(factor * sqrt(error.variance), drift_ns)
+    return hypot(factor * error_ns, drift_ns)
 
 
 def drift(weighted: Iterable[tuple[float, float]]) -> float | None:

@@ -19,11 +19,6 @@ class Run:
     section: Section
     rows: tuple[BrickRow, ...]
 
-    @property
-    def title(self) -> str:
-        kind = self.section.kind
-        return f"{self.section.model} {'outside steps' if kind == NO_STEP else kind}".strip()
-
 
 def shared_parts(before: Aggregates, after: Aggregates) -> str:
     """The table that time is to be divided among."""

@@ -70,7 +70,7 @@ def _importance(comparison: Comparison) -> tuple[bool, float, float]:
 
 
 def _listed(found: list[Run]) -> str:
-    return ", ".join(run.title for run in found)
+    return ", ".join(run.section.title for run in found)
 
 
 def _circumstances(before: Aggregates, after: Aggregates) -> Iterator[str]:

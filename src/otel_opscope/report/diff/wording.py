@@ -53,7 +53,7 @@ def _judgement(whole: Change, comparison: Comparison) -> str:
 
 def sizes(comparison: Comparison) -> str:
     if comparison.unit == "run":
-        return "with no steps to count, times are for a run of the first one's length"
+        return "one as long as the first, going by calls, since there are no steps to count"
     return f"{_size(comparison.before)} before, {_size(comparison.after)} after"
 
 
