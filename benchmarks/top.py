@@ -55,15 +55,15 @@ def _top(port: int) -> Iterator[None]:
 
 
 def _watch(port: int, generate: Callable[[], object], seconds: float, title: str) -> None:
-    """Whole periods between polls are counted, each with the poll that began it."""
+    """Whole periods between polls are counted, from the second on: that one comes at once."""
     polls.clear()
     start = time.monotonic()
     with _top(port):
-        while (elapsed := time.monotonic() - start) < seconds or len(polls) < 2:
+        while (elapsed := time.monotonic() - start) < seconds or len(polls) < 3:
             if elapsed > seconds + 300:
-                raise SystemExit("`opscope top` did not poll twice")
+                raise SystemExit("`opscope top` did not poll three times")
             generate()
-    *counted, (end, _) = polls
+    _, *counted, (end, _) = polls
     spent, span = sum(cost for _, cost in counted), end - counted[0][0]
     budget = Settings().budget
     print(

@@ -120,6 +120,7 @@ def test_polls_are_spaced_by_what_they_cost(port, monkeypatch):
         monkeypatch.setattr(top_watch, "time", clocks)
         return watch.poll().wait_seconds
 
+    assert wait_after(0.5, 0.5) == 1  # the first
     assert wait_after(0.001, 0.002) == 1
     assert wait_after(0.05, 0.1) == pytest.approx(20)  # 50 ms is 0.25% of that
     assert wait_after(0.3, 0.005) == pytest.approx(4)  # a slow network costs the host nothing

@@ -60,6 +60,8 @@ class Watch:
         # Answering took the host no longer than the round trip. That may be mostly waiting, so it
         # is capped by twice our own work, which grows with the profile as the host's does.
         cost_seconds = min(trip_seconds, 2 * (time.thread_time() - own_start))
+        if last.total is None:  # our own imports were timed too, and a second poll gives a rate
+            cost_seconds = 0
         return self.add(total, start, max(self._least_seconds, cost_seconds / HOST_SHARE))
 
     def add(self, total: Aggregates, now: float, wait_seconds: float) -> Reading:
