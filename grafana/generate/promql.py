@@ -1,0 +1,88 @@
+"""Builds PromQL over the catalogue's metrics, narrowed by the dashboards' variables.
+
+Every result can be an operand as it stands. Nothing here turns an absent series into 0.
+"""
+
+from otel_opscope.data.vocabulary import INCLUSIVE_CATEGORY
+from otel_opscope.export.catalogue import METRICS
+
+REPLICA = "namespace, job, instance"
+
+_SUFFIXES = {"gauge": ("",), "counter": ("_total",), "histogram": ("_bucket", "_count", "_sum")}
+_LABELS = {
+    metric.prometheus_name + suffix: [label.replace(".", "_") for label in metric.labels]
+    for metric in METRICS
+    for suffix in _SUFFIXES[metric.kind]
+}
+_EVERY_METRIC = [f'{label}=~"${label}"' for label in REPLICA.split(", ")]
+_BY_LABEL = {
+    "model": 'model=~"$model"',
+    "gen_ai_request_model": 'gen_ai_request_model=~"$model"',
+    "step": 'step=~"$step"',
+    # Such a brick's time includes that of others.
+    "category": f'category!="{INCLUSIVE_CATEGORY}"',
+}
+
+
+def select(name: str, *matchers: str) -> str:
+    narrowing = [_BY_LABEL[label] for label in _LABELS[name] if label in _BY_LABEL]
+    return name + within_replicas(*narrowing, *matchers)
+
+
+def within_replicas(*matchers: str) -> str:
+    return "{" + ", ".join([*_EVERY_METRIC, *matchers]) + "}"
+
+
+def rate(name: str, *matchers: str, earlier: bool = False) -> str:
+    return f"rate({select(name, *matchers)}[$window]{' offset $baseline' * earlier})"
+
+
+def total(by: str, series: str) -> str:
+    return f"sum by ({by}) ({series})"
+
+
+def positive(series: str) -> str:
+    return f"({series} > 0)"
+
+
+def ratio(above: str, below: str) -> str:
+    return f"({above} / {positive(below)})"
+
+
+def first_of(*choices: str) -> str:
+    return "(" + " or ".join(choices) + ")"
+
+
+def labelled(series: str, label: str, value: str, *, where: str = ".*") -> str:
+    return f'label_replace({series}, "{label}", "{value}", "{label}", "{where}")'
+
+
+def alive(series: str) -> str:
+    """Without dead processes, whose last values a Collector goes on serving."""
+    stopped = f"changes({select('opscope_uptime_seconds')}[$silence]) == 0"
+    return f"({series} unless on ({REPLICA}) {stopped})"
+
+
+def mean(histogram: str, by: str, *, earlier: bool = False) -> str:
+    seconds, count = (rate(histogram + end, earlier=earlier) for end in ("_sum", "_count"))
+    return ratio(total(by, seconds), total(by, count))
+
+
+def buckets(histogram: str, *matchers: str, growth: str = "rate({}[$window])") -> str:
+    """Without rows that have only +Inf, whose calls would all count as the slowest."""
+    name = histogram + "_bucket"
+    # The bound of 1 s is spelled either way, according to who scraped whom.
+    finite = growth.format(select(name, *matchers, 'le=~"1|1[.]0"'))
+    return f"({growth.format(select(name, *matchers))} and ignoring (le) {finite})"
+
+
+def quantile(share: float, histogram: str, by: str) -> str:
+    # The comparison drops the NaN of an idle window.
+    return positive(f"histogram_quantile({share}, {total(f'le, {by}', buckets(histogram))})")
+
+
+def firing_alerts() -> str:
+    """An alert without one of these labels is about all of its values."""
+    labels = [*REPLICA.split(", "), "model"]
+    matchers = ", ".join(f'{label}=~"${label}|"' for label in labels)
+    return f'ALERTS{{alertname=~"Opscope.+", alertstate="firing", {matchers}}}'
