@@ -104,8 +104,11 @@ def test_a_real_models_figures_are_those_of_its_report(view, served):
         assert cells(speeds[section.kind], "tok/s", "allowed") == approx(rates, rel=1e-3)
         for loss in section.main_bricks:
             row = bricks[f"{section.kind} {loss.name}"]
-            times = [ns and ns / 1e9 / section.tokens for ns in (loss.time_ns, loss.lost_ns)]
-            assert cells(row, "time a token", "lost a token") == approx(times, rel=1e-3), loss.name
+            times = [
+                ns and approx(ns / 1e9 / section.tokens, rel=1e-3)
+                for ns in (loss.time_ns, loss.lost_ns)
+            ]
+            assert cells(row, "time a token", "lost a token") == times, loss.name
 
 
 def test_what_has_no_floor_is_not_lost(view):
