@@ -23,6 +23,7 @@ from otel_opscope.runtime.settings import Settings, read_settings
 from otel_opscope.runtime.tree.hub import Hub
 
 DEFAULT_PORT = 9464
+_STRAGGLER_SECONDS = 1.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,6 +88,7 @@ def _export(hub: Hub, settings: Settings) -> None:
 
 
 def _conclude(hub: Hub, chosen: argparse.Namespace) -> None:
+    hub.wait_for_members(_STRAGGLER_SECONDS)
     exporters = process.exporters
     profile = Profile(**vars(exporters.read(close_up=True).profile)) if exporters else Profile()
     try:

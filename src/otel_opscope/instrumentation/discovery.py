@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from typing import Any
 from weakref import ref
 
-import torch
 from torch import nn
 from torch.compiler import is_compiling
 
@@ -42,7 +41,7 @@ def _arming_after(name: str) -> Patch:
 
     @functools.wraps(original)
     def arming(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if is_compiling() or not Tripwire.on_trip:  # Dynamo may have wrapped us for good
             return original(self, *args, **kwargs)
         is_known = name == "compile" and not isinstance(self._compiled_call_impl, Tripwire)
         result = original(self, *args, **kwargs)
@@ -107,4 +106,7 @@ def _source_name(model: nn.Module) -> str | None:
 
 def _is_fx_tracing() -> bool:
     tracing = sys.modules.get("torch.fx._symbolic_trace")
-    return bool(getattr(tracing, "_is_fx_tracing_flag", False)) or torch._C._is_tracing()
+    ask = getattr(tracing, "is_fx_symbolic_tracing", None) or getattr(
+        tracing, "is_fx_tracing", bool
+    )
+    return bool(ask())

@@ -33,7 +33,7 @@ class Process:
         self.exporters: Exporters | None = None
         self.started: Destinations | None = None  # set even if disabled, when nothing exports
         self._inherited: list[Exporters] = []  # kept: closing them would disturb the parent's
-        self.place = Place(lambda: self.exporters.exemplars if self.exporters else {})
+        self.place = Place()
         self.endings = Endings(self._end)
         self.is_attached = False
         """Whether we were put into a program that may know nothing of us."""
@@ -165,7 +165,7 @@ class Process:
 
         exporters = Exporters(self.place.join(to), self.settings, self.governor, parent)
         exporters.on_new_provider = self._exit_first
-        self.exporters, self.started = exporters, to
+        self.exporters, self.started, self.place.exemplars = exporters, to, exporters.exemplars
         self._exit_first()
         self.endings.arm()
 

@@ -64,6 +64,11 @@ class Hub:
         if late:
             ledger.drop("handover", "late", late)
 
+    def wait_for_members(self, seconds: float) -> None:
+        """Workers often end a moment after the process that started them."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._links, seconds)
+
     def added_to(self, own: Reading) -> Reading:
         """The whole tree's numbers, as last handed over."""
         return self._totals().added_to(own)

@@ -82,8 +82,8 @@ class Member:
                 handover = self._read(question == messages.ASK_FOR_ALL)
                 handover.answers, handover.is_last = bool(question), is_last
                 self._socket.settimeout(patience)
+                self._is_done = is_last
                 messages.send(self._socket, handover)
-            self._is_done = is_last
         finally:
             self._sending.release()
 

@@ -1,7 +1,6 @@
 """This process's place in a tree: its hub, a member, or neither."""
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -25,8 +24,8 @@ _LAST_HANDOVER_SECONDS = 1.0
 class Place:
     """It outlasts `shutdown()`, since the ledger's totals do, and they must count once."""
 
-    def __init__(self, exemplars: Callable[[], "Exemplars"]) -> None:
-        self._exemplars = exemplars
+    def __init__(self) -> None:
+        self.exemplars: Exemplars = {}
         self.hub: Hub | None = None
         self.above: HubAddress | None = None
         self.warm_up: WarmUp | None = None
@@ -73,13 +72,13 @@ class Place:
                 inherited.abandon()
         self.above = self.hub.address if self.hub else self.above
         self.hub = self._member = self.warm_up = None
-        self.lifetime = Lifetime()
+        self.lifetime, self.exemplars = Lifetime(), {}
 
     def _read(self, close_up: bool) -> "Handover":
         from otel_opscope.runtime.tree.messages import Handover
 
         warm_up = self.warm_up.profile if self.warm_up else None
         profile = self.lifetime.read(close_up=close_up)
-        handover = Handover.of(profile, read_gauges(0), self._exemplars())
+        handover = Handover.of(profile, read_gauges(0), self.exemplars)
         handover.warm_up = warm_up
         return handover

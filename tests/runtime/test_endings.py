@@ -1,0 +1,122 @@
+import signal
+
+import pytest
+from launching import Program, script
+from otlp_receiver import Receiver
+
+PRELUDE = """
+import ctypes, os, signal, threading, time
+import otel_opscope as opscope
+from otel_opscope.timers.ledger import ledger
+
+def work():
+    opscope.start(trace_every=1)
+    for _ in range(3):
+        opscope.step("decode").record(0.01)
+
+def say(*words):
+    print(*words, flush=True)
+"""
+DYING = {
+    "asleep": "work(); say('ready'); time.sleep(999)",
+    # Locking a mutex twice waits for ever, and no signal interrupts it.
+    "held by a C call": """
+work(); mutex, lock = ctypes.create_string_buffer(64), ctypes.CDLL(None).pthread_mutex_lock
+lock(mutex); say('ready'); lock(mutex)
+""",
+    "inside our lock": """
+work()
+with ledger.lock:
+    say('ready'); time.sleep(0.02)
+time.sleep(999)
+""",
+    "a server that shuts down, and then signals itself": """
+stop = threading.Event()
+earlier = signal.signal(signal.SIGTERM, lambda *_: stop.set())
+thread = threading.Thread(target=work); thread.start(); thread.join()
+say('ready'); stop.wait()
+signal.signal(signal.SIGTERM, earlier); signal.raise_signal(signal.SIGTERM)
+say('must not get here')
+""",
+}
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture
+def start(tmp_path, receiver):
+    return lambda body: Program(tmp_path, script(tmp_path, PRELUDE + body), **receiver.environment)
+
+
+@pytest.mark.parametrize("state", DYING)
+def test_sigterm_still_ends_the_host_and_its_steps_are_exported(start, receiver, state):
+    with start(DYING[state]) as host:
+        assert host.hear() == "ready"
+        assert (host.stop(), host.hear()) == (-signal.SIGTERM, "")
+    assert len(receiver.spans) == 3
+
+
+def test_sigterm_does_not_wait_for_a_silent_collector_for_ever(start, receiver):
+    receiver.answer = "silence"
+    with start(DYING["asleep"]) as host:
+        assert (host.hear(), host.stop()) == ("ready", -signal.SIGTERM)
+
+
+@pytest.mark.parametrize("order", ["work(); handle()", "handle(); work()"])
+def test_the_hosts_own_handler_runs_and_never_sees_ours(start, receiver, order):
+    body = f"""
+stop = threading.Event()
+def handle():
+    say(signal.getsignal(signal.SIGTERM).name, signal.signal(signal.SIGTERM, stopping).name)
+def stopping(*_):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # so that a second one would end it
+    stop.set()
+{order}
+say('ready'); stop.wait(); time.sleep(0.3); say('drained')
+"""
+    with start(body) as host:
+        assert (host.hear(), host.hear()) == ("SIG_DFL SIG_DFL", "ready")
+        assert (host.stop(), host.hear()) == (0, "drained")
+    assert len(receiver.spans) == 3
+
+
+def test_a_handler_that_a_c_library_set_is_left_alone(start):
+    body = "ctypes.CDLL(None).signal(15, 1); work(); os.kill(os.getpid(), 15); say('ignored')"
+    with start(body) as host:
+        assert (host.hear(), host.wait()) == ("ignored", 0)
+
+
+def test_an_event_loop_still_gets_its_signals(start):
+    body = """
+import asyncio
+async def main():
+    heard = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, heard.set)
+    work(); say('ready'); await heard.wait(); opscope.shutdown(); heard.clear()
+    say('again'); await heard.wait()
+asyncio.run(main())
+"""
+    with start(body) as host:
+        for word in ("ready", "again"):
+            assert host.hear() == word
+            host.process.send_signal(signal.SIGUSR1)
+        assert host.wait() == 0
+
+
+def test_an_immediate_exit_exports_and_keeps_its_status(start, receiver):
+    with start("work(); os._exit(9)") as host:
+        assert (host.wait(), len(receiver.spans)) == (9, 3)
+
+
+def test_shutdown_puts_everything_back(start):
+    body = """
+state = lambda: (os._exit, signal.signal, signal.getsignal, signal.set_wakeup_fd(-1))
+before = state(); work(); opscope.shutdown()
+say(state() == before, signal.getsignal(signal.SIGTERM).name)
+"""
+    with start(body) as host:
+        assert host.hear() == "True SIG_DFL"
