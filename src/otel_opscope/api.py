@@ -9,7 +9,7 @@ from otel_opscope.results import Profile, TakenStep, read_profile_from
 from otel_opscope.runtime.process import process
 from otel_opscope.runtime.settings import read_options, read_settings
 from otel_opscope.timers.backend import warn_if_unbuilt
-from otel_opscope.timers.finalizing import after_threads_freeze
+from otel_opscope.timers.finalizing import guard_exit
 from otel_opscope.timers.ledger import ledger
 from otel_opscope.timers.reading import read_profile
 from otel_opscope.timers.step_records import step_record, unix_offset_ns
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 Model = TypeVar("Model")
-
-after_threads_freeze(lambda: setattr(ledger, "lock", threading.RLock()))
 
 
 def start(
@@ -34,7 +32,7 @@ def start(
 
     process.start(Destinations(tracer_provider, registry), read_settings(settings))
     if ledger.enabled:
-        warn_if_unbuilt()
+        _prepare_to_serve()
 
 
 def flush(timeout: float = 5.0) -> bool:
@@ -81,7 +79,7 @@ def instrument(model: Model, name: str | None = None) -> Model:
     instrumentation.require_module(model)
     name = None if name is None else as_label(name, "name", required=True)
     if ledger.enabled:
-        warn_if_unbuilt()
+        _prepare_to_serve()
         instrumentation.instrument(model, name)
     return model
 
@@ -92,3 +90,9 @@ def uninstrument(model: object) -> None:
 
     instrumentation.require_module(model)
     instrumentation.uninstrument(model)
+
+
+def _prepare_to_serve() -> None:
+    """Importing and timing do neither, since they must start nothing and print nothing."""
+    warn_if_unbuilt()
+    guard_exit()

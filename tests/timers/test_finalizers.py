@@ -50,6 +50,7 @@ AT_EXIT = """
             held.set()
             time.sleep(3600)
 
+    opscope.start()
     opscope.brick("Op").record(0.001)
     unfinished, held = stream(), threading.Event()
     next(unfinished)

@@ -15,7 +15,6 @@ from contextvars import ContextVar, Token
 from typing import Any, TypeVar
 
 from otel_opscope.cost.roofline import floor_ns, roofline_bottleneck
-from otel_opscope.timers.finalizing import after_threads_freeze
 
 NAME = "python"
 _HOST_BRICK, _THUNK, _DEVICE_BRICK = range(3)
@@ -51,7 +50,6 @@ class _State:
 
 
 _state = _State()
-after_threads_freeze(_state.renew_lock)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_state.renew_lock)
 
