@@ -51,6 +51,7 @@ AT_EXIT = """
             time.sleep(3600)
 
     opscope.start()
+    opscope.shutdown()  # as at exit, where it runs before any thread is frozen
     opscope.brick("Op").record(0.001)
     unfinished, held = stream(), threading.Event()
     next(unfinished)
