@@ -1,0 +1,56 @@
+"""What only the front end knows of a request. It travels to the engine among its trace headers."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+_PREFIX = "opscope-"
+_SAMPLES = "samples"
+_propagator = TraceContextTextMapPropagator()
+
+
+class Received(NamedTuple):
+    headers: Mapping[str, str] | None = None
+    """vLLM drops them on the way to the engine, unless its own tracing is on."""
+    engines: int = 1
+
+
+class Arrival(NamedTuple):
+    parent: trace.SpanContext
+    samples: int | None
+    """Set for one of several samples of a prompt: how many are sure to come to this engine."""
+
+
+received: ContextVar[Received | None] = ContextVar("opscope_received", default=None)
+
+
+def label(request: Any, samples: int) -> None:
+    headers, engines = received.get() or Received(request.trace_headers)
+    stated, current = _span_in(headers or {}), trace.get_current_span().get_span_context()
+    # A current span of the same trace is the server's own, nearer than its caller's.
+    parent = stated if stated.is_valid and stated.trace_id != current.trace_id else current
+    ours: dict[str, str] = {}
+    _propagator.inject(ours, trace.set_span_in_context(trace.NonRecordingSpan(parent), Context()))
+    if samples > 1:
+        ours[_SAMPLES] = str(samples if engines == 1 else 1)
+    if ours:
+        prefixed = {_PREFIX + name: value for name, value in ours.items()}
+        request.trace_headers = {**(request.trace_headers or {}), **prefixed}
+
+
+def take_label(request: Any) -> Arrival:
+    """Also removes it, since vLLM sends the headers back with every token."""
+    headers = request.trace_headers or {}
+    theirs = {name: value for name, value in headers.items() if not name.startswith(_PREFIX)}
+    ours = {name[len(_PREFIX) :]: value for name, value in headers.items() if name not in theirs}
+    if ours:
+        request.trace_headers = theirs or None
+    return Arrival(_span_in(ours or theirs), int(ours[_SAMPLES]) if _SAMPLES in ours else None)
+
+
+def _span_in(headers: Mapping[str, str]) -> trace.SpanContext:
+    return trace.get_current_span(_propagator.extract(headers, Context())).get_span_context()

@@ -1,0 +1,44 @@
+"""What the engine tells its worker of a batch, and what both can read from vLLM's own account."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+_NOTE = "_opscope_note"
+
+
+class Tokens(NamedTuple):
+    batch: int
+    input: int
+    output: int
+
+
+class Note(NamedTuple):
+    batch: int
+    kind: str | None
+    """None where there is nothing to run."""
+    context_tokens: int
+    input_tokens: int
+    earlier: list[Tokens]
+    """What earlier batches came to. vLLM follows any that gave tokens with another, if empty."""
+
+
+def pin_note(scheduled: Any, note: Note) -> None:
+    """As built-in types, which a worker can unpickle without our package."""
+    vars(scheduled)[_NOTE] = (*note[:-1], [tuple(each) for each in note.earlier])
+
+
+def note_on(scheduled: Any) -> Note | None:
+    if (pinned := vars(scheduled).get(_NOTE)) is None:
+        return None
+    batch, kind, context_tokens, input_tokens, earlier = pinned
+    return Note(batch, kind, context_tokens, input_tokens, [Tokens(*each) for each in earlier])
+
+
+def cached_lengths(scheduled: Any) -> Iterator[tuple[str, int]]:
+    """Each sequence's id, and how many of its tokens are in the cache before this batch."""
+    running = scheduled.scheduled_cached_reqs
+    return chain(
+        ((each.req_id, each.num_computed_tokens) for each in scheduled.scheduled_new_reqs),
+        zip(running.req_ids, running.num_computed_tokens, strict=True),
+    )

@@ -1,0 +1,17 @@
+"""Which of an engine's workers records, and under what name."""
+
+from typing import Any
+
+from otel_opscope.data.vocabulary import as_label
+
+
+def records(config: Any, rank: int) -> bool:
+    """Only the one that answers the scheduler: the first of the last pipeline stage."""
+    parallel = config.parallel_config
+    stage: int = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
+    ranks: int = stage * parallel.pipeline_parallel_size
+    return rank % ranks == ranks - stage
+
+
+def model_name(config: Any) -> str:
+    return as_label(config.model_config.served_model_name, "model")
