@@ -1,4 +1,4 @@
-"""Tests against the real vLLM package. `make test-vllm` installs it; elsewhere they are left out."""
+"""Tests against the real vLLM, which `make test-vllm` installs. Elsewhere they are left out."""
 
 import json
 import os

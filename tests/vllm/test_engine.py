@@ -196,5 +196,5 @@ def test_a_model_that_vllm_lets_go_of_is_freed(llama, seen):
         drain(engine)
         model = weakref.ref(worker_of(engine).model)
         del worker_of(engine).model
-        gc.collect()
-        assert model() is None
+    gc.collect()  # only now, as a running engine freezes its heap
+    assert model() is None

@@ -44,7 +44,11 @@ def test_a_batch_of_prompts_of_7_and_3(llama, mistral, seen, source):
         ask(engine, "a", 7, 2)
         ask(engine, "b", 3, 1)
         drain(engine)
-        assert not any("forward" in vars(m) for m in worker_of(engine).model.modules() if hasattr(m, "kv_cache"))
+        assert not any(
+            "forward" in vars(m)
+            for m in worker_of(engine).model.modules()
+            if hasattr(m, "kv_cache")
+        )
     widths = {
         "QkvProjection": (HIDDEN, (HEADS + 2 * KEY_HEADS) * HEAD),
         "OutputProjection": (HEADS * HEAD, HIDDEN),
@@ -57,7 +61,9 @@ def test_a_batch_of_prompts_of_7_and_3(llama, mistral, seen, source):
     assert cost(seen, "Embedding", "prefill") == (0, 10 * (8 + 2 * HIDDEN * BYTES))
     assert cost(seen, "Activation", "prefill") == (LAYERS * 10 * WIDE, LAYERS * 30 * WIDE * BYTES)
     assert seen.brick("RmsNorm", step="prefill").count == 2 * LAYERS + 1
-    assert seen.brick("FusedAttention", step="prefill").flops == LAYERS * 4 * HEAD * HEADS * (28 + 6)
+    assert seen.brick("FusedAttention", step="prefill").flops == LAYERS * 4 * HEAD * HEADS * (
+        28 + 6
+    )
     # One query and its output; 8 keys and values read, and one of each written.
     moved = 2 * HEAD * BYTES * (HEADS + (8 + 1) * KEY_HEADS)
     assert cost(seen, "FusedAttention", "decode") == (LAYERS * 4 * HEAD * HEADS * 8, LAYERS * moved)
@@ -79,7 +85,9 @@ def test_a_sliding_window_limits_the_pairs(mistral, seen):
         ask(engine, "a", 100, 2)
         drain(engine)
     each_pair = LAYERS * 4 * HEAD * HEADS
-    assert seen.brick("FusedAttention", step="prefill").flops == each_pair * (32 * 33 // 2 + 68 * 32)
+    assert seen.brick("FusedAttention", step="prefill").flops == each_pair * (
+        32 * 33 // 2 + 68 * 32
+    )
     assert seen.brick("FusedAttention", step="decode").flops == each_pair * 32
 
 

@@ -24,12 +24,9 @@ def is_known(version: str) -> bool:
 def register() -> None:
     global _registered
     with guarded:
-        if _registered or not activation.is_requested():
+        if _registered or not (activation.is_requested() and ledger.enabled):
             return
         _registered = True
-        activation.activate()
-        if not ledger.enabled:
-            return
         version = str(getattr(sys.modules.get("vllm"), "__version__", "(no version)"))
         if is_known(version):
             from otel_opscope.attach.vllm import hooks
@@ -38,6 +35,7 @@ def register() -> None:
             activation.leave_models_to("vllm")
         else:
             _warn_once(version)
+        activation.activate()
 
 
 def _warn_once(version: str) -> None:

@@ -44,6 +44,8 @@ class Engine:
         self._pools = config.model_config.runner_type == "pooling"
         self._requests = Requests(self._model)
         self._flight = worker.flight if worker else Flight()
+        if worker:
+            worker.ends_own_steps = False
         self._batch = 0
         self._untold: list[Tokens] = []
         # On the instance, since the operator may have chosen a scheduler class of their own.

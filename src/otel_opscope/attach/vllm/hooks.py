@@ -1,14 +1,12 @@
 """Every place where we enter vLLM. Each hook passes on its arguments, result and exception."""
 
 import functools
-from collections.abc import Callable
+import inspect
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.core import EngineCore
-from vllm.v1.engine.output_processor import OutputProcessor
-from vllm.v1.worker.worker_base import WorkerWrapperBase
-
+from otel_opscope.attach.bootstrap.opscope_import_hooks import ImportHooks
 from otel_opscope.attach.vllm import arrivals
 from otel_opscope.attach.vllm.engine import Engine
 from otel_opscope.attach.vllm.ranks import model_name, records
@@ -16,34 +14,50 @@ from otel_opscope.attach.vllm.worker import Worker
 from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.instrumentation.tensors import named_arguments
 
+Method = Callable[..., Any]
 _OURS = "_opscope"
-_ADD_REQUEST = (
-    *("request_id", "prompt", "params", "arrival_time", "lora_request", "tokenization_kwargs"),
-    "trace_headers",
-)
 
 
 def install() -> None:
-    """The engine and worker load plugins inside their constructors, so later calls are hooked."""
-    hooks: list[tuple[type, str, Callable[..., Any]]] = [
-        (AsyncLLM, "add_request", _receiving(AsyncLLM.add_request)),
-        (OutputProcessor, "add_request", _labelling(OutputProcessor.add_request)),
-        (EngineCore, "add_request", _watching_scheduler(EngineCore.add_request)),
-        # The runner's profiling, warm-up, capture and idle batches do not pass the wrapper.
-        (WorkerWrapperBase, "execute_model", _executing(WorkerWrapperBase.execute_model)),
-        (WorkerWrapperBase, "sample_tokens", _sample_tokens),
-        (WorkerWrapperBase, "load_model", _load_model),
-    ]
-    for owner, name, hook in hooks:
-        setattr(owner, name, hook)
+    """Each module is hooked once vLLM has imported it, so that no process loads more for us.
+
+    The engine and worker load plugins inside their constructors, so later calls are hooked.
+    """
+    hooks = ImportHooks()
+    for module, owner, wrappers in (
+        ("vllm.v1.engine.async_llm", "AsyncLLM", {"add_request": _receiving}),
+        ("vllm.v1.engine.output_processor", "OutputProcessor", {"add_request": _labelling}),
+        ("vllm.v1.engine.core", "EngineCore", {"add_request": _watching_scheduler}),
+        # The runner's profiling, warm-up, capture and idle batches do not pass this wrapper.
+        (
+            "vllm.v1.worker.worker_base",
+            "WorkerWrapperBase",
+            {"execute_model": _executing, "sample_tokens": _sampling, "load_model": _loading},
+        ),
+    ):
+        hooks.after(module, functools.partial(_hook, module, owner, wrappers))
 
 
-def _receiving(add_request: Callable[..., Any]) -> Callable[..., Any]:
+def _hook(module: str, owner: str, wrappers: Mapping[str, Callable[[Method], Method]]) -> None:
+    with guarded:
+        kind = getattr(sys.modules[module], owner)
+        for name, wrap in wrappers.items():
+            setattr(kind, name, wrap(getattr(kind, name, None) or _passed_to_worker(name)))
+
+
+def _passed_to_worker(name: str) -> Method:
+    """The wrapper leaves most methods to its `__getattr__`."""
+    return lambda self, /, *args, **kwargs: self.__getattr__(name)(*args, **kwargs)
+
+
+def _receiving(add_request: Method) -> Method:
+    names = list(inspect.signature(add_request).parameters)[1:]
+
     @functools.wraps(add_request)
     async def receiving(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         received = arrivals.Received()
         with guarded:
-            headers = named_arguments(_ADD_REQUEST, args, kwargs).get("trace_headers")
+            headers = named_arguments(names, args, kwargs).get("trace_headers")
             engines = self.vllm_config.parallel_config.data_parallel_size
             received = arrivals.Received(headers, engines)
         arrivals.received.set(received)
@@ -55,7 +69,7 @@ def _receiving(add_request: Callable[..., Any]) -> Callable[..., Any]:
     return receiving
 
 
-def _labelling(add_request: Callable[..., Any]) -> Callable[..., Any]:
+def _labelling(add_request: Method) -> Method:
     @functools.wraps(add_request)
     def labelling(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         with guarded:
@@ -67,7 +81,7 @@ def _labelling(add_request: Callable[..., Any]) -> Callable[..., Any]:
     return labelling
 
 
-def _watching_scheduler(add_request: Callable[..., Any]) -> Callable[..., Any]:
+def _watching_scheduler(add_request: Method) -> Method:
     @functools.wraps(add_request)
     def watching(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _OURS not in vars(self):
@@ -84,8 +98,7 @@ def _watch_scheduler(core: Any) -> Engine | None:
     # Under torchrun every rank has an engine of its own, and they all see the same requests.
     if wrapper is not None and not records(core.vllm_config, wrapper.worker.rank):
         return None
-    worker = None if wrapper is None else _worker_of(wrapper)
-    return Engine(core.scheduler, core.vllm_config, worker and worker.hand_over())
+    return Engine(core.scheduler, core.vllm_config, wrapper and _worker_of(wrapper))
 
 
 def _worker_of(wrapper: Any) -> Worker | None:
@@ -101,13 +114,16 @@ def _worker_of(wrapper: Any) -> Worker | None:
     return found
 
 
-def _load_model(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = self.worker.load_model(*args, **kwargs)
-    _worker_of(self)  # before graphs are captured, so that their nodes can be named
-    return result
+def _loading(load_model: Method) -> Method:
+    def loading(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = load_model(self, *args, **kwargs)
+        _worker_of(self)  # before graphs are captured, so that their nodes can be named
+        return result
+
+    return loading
 
 
-def _executing(execute_model: Callable[..., Any]) -> Callable[..., Any]:
+def _executing(execute_model: Method) -> Method:
     @functools.wraps(execute_model)
     def executing(self: Any, scheduler_output: Any) -> Any:
         if worker := _worker_of(self):
@@ -117,7 +133,10 @@ def _executing(execute_model: Callable[..., Any]) -> Callable[..., Any]:
     return executing
 
 
-def _sample_tokens(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    sample = functools.partial(self.worker.sample_tokens, *args, **kwargs)
-    worker = _worker_of(self)
-    return worker.sample(sample) if worker else sample()
+def _sampling(sample_tokens: Method) -> Method:
+    def sampling(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        sample = functools.partial(sample_tokens, self, *args, **kwargs)
+        worker = _worker_of(self)
+        return worker.sample(sample) if worker else sample()
+
+    return sampling

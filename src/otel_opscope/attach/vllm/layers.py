@@ -12,7 +12,10 @@ from otel_opscope.instrumentation.layers import Role
 
 # By the last part of the layer's path, since one class serves for several projections.
 _PROJECTIONS = (
-    ("QkvProjection", r"(qkv|q|k|v|kv|(q|kv)_[ab]|fused_qkv_a)_proj\w*|w?qkv|query_key_value|c_attn"),
+    (
+        "QkvProjection",
+        r"(qkv|q|k|v|kv|(q|kv)_[ab]|fused_qkv_a)_proj\w*|w?qkv|query_key_value|c_attn",
+    ),
     ("OutputProjection", r"(o|out)_proj|wo|(attn|attention)\.(output\.)?(dense|proj|c_proj)"),
     ("GateUpProjection", r"gate_up_proj|w13"),
     ("GateProjection", r"gate_proj|w1"),

@@ -8,6 +8,7 @@ from weakref import ref
 from torch import nn
 
 from otel_opscope.attach.vllm import layer_costs, layers
+from otel_opscope.instrumentation import cuda
 from otel_opscope.instrumentation.code import code_of
 from otel_opscope.instrumentation.passes import Pass, Watched
 from otel_opscope.timers.backend import recorder
@@ -17,6 +18,7 @@ from otel_opscope.timers.steps import Step
 class Model:
     def __init__(self, model: nn.Module, name: str, config: Any) -> None:
         layers.teach()
+        cuda.start()
         layer_costs.find_heads(model)
         compilation = config.compilation_config
         self._compiled = bool(compilation.mode or compilation.cudagraph_mode)
@@ -59,6 +61,6 @@ def _called_by_forward(model: nn.Module) -> Iterator[nn.Module]:
     """In a model from transformers, as Llama is, vLLM calls attention's `forward` directly."""
     for block in model.modules():
         layer = block._modules.get("attn")
-        if type(layer).__name__ in ("Attention", "EncoderOnlyAttention"):
-            if code_of(block).mentions("ALL_ATTENTION_FUNCTIONS"):
-                yield layer
+        is_attention = type(layer).__name__ in ("Attention", "EncoderOnlyAttention")
+        if is_attention and code_of(block).mentions("ALL_ATTENTION_FUNCTIONS"):
+            yield layer

@@ -1,7 +1,7 @@
 """Callers' requests. To the scheduler each sample of a prompt is a request; to us, a sequence."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from otel_opscope.attach.vllm.arrivals import take_label
@@ -17,8 +17,8 @@ class Served(Request):
         operation = "text_completion" if theirs.pooling_params is None else "embeddings"
         # It began in the front end, with which we share only the wall clock.
         age_ns = max(0, round((time.time() - theirs.arrival_time) * 1e9))
-        super().__init__(request(model, operation=operation, waiting=True), recorder.now() - age_ns)
-        self.record = replace(self.record, context=parent)
+        timer = request(model, operation=operation, waiting=True)
+        super().__init__(timer, recorder.now() - age_ns, parent)
         self._counts_own_tokens = True
         self.awaited, self.running = awaited, 0
         """Its samples that have yet to arrive, and those that the scheduler holds."""

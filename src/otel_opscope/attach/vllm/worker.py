@@ -22,7 +22,8 @@ class Worker:
         self._name = name
         self.flight = Flight()
         self.next_requests: tuple[Request, ...] = ()
-        self._ends_own_steps = True
+        self.ends_own_steps = True
+        """An engine in this process ends them instead, once it knows their tokens."""
         self._untold: dict[int, Step] = {}
         """Steps whose tokens an engine in another process has yet to tell us."""
         self._model: Model | None = None
@@ -33,11 +34,6 @@ class Worker:
         from otel_opscope.attach.vllm.model import Model
 
         self._model = Model(model, self._name, config)
-
-    def hand_over(self) -> "Worker":
-        """To an engine in this process, which ends each step once it knows the tokens."""
-        self._ends_own_steps = False
-        return self
 
     def execute(self, execute_model: Callable[[Any], Any], scheduled: Any) -> Any:
         with guarded:
@@ -77,7 +73,7 @@ class Worker:
         self._issuing = note.batch, step
         self.flight.add(note.batch, step)
         self.flight.issue(note.batch)
-        if self._ends_own_steps:
+        if self.ends_own_steps:
             self._untold[note.batch] = step
             if len(self._untold) > MAX_IN_FLIGHT:
                 del self._untold[next(iter(self._untold))]
@@ -109,7 +105,7 @@ class Worker:
         return batch
 
     def _await(self, result: Any) -> None:
-        if (batch := self._issued()) is None or not self._ends_own_steps:
+        if (batch := self._issued()) is None or not self.ends_own_steps:
             return
         if hasattr(result, "get_output"):
             _when_fetched(result, self.flight, batch)

@@ -1,0 +1,149 @@
+"""The adapter's arithmetic, on plain stand-ins for vLLM's records."""
+
+import pickle
+import time
+from types import SimpleNamespace
+
+import pytest
+from opentelemetry import trace
+
+from otel_opscope.attach.vllm import arrivals
+from otel_opscope.attach.vllm.batches import Note, Tokens, note_on, pin_note
+from otel_opscope.attach.vllm.flight import MAX_IN_FLIGHT, Flight, set_aside
+from otel_opscope.attach.vllm.ranks import records
+from otel_opscope.attach.vllm.requests import Requests
+from otel_opscope.attach.vllm.worker import Worker
+from otel_opscope.timers.steps import Step, open_step
+
+MS = 1_000_000
+
+
+class Theirs(SimpleNamespace):
+    pooling_params = trace_headers = status = None
+    resumable = False
+
+    def is_finished(self):
+        return self.status is not None
+
+
+def arrive(requests, name, prompt=4, samples=1, **more):
+    theirs = Theirs(request_id=name, num_prompt_tokens=prompt, arrival_time=time.time(), **more)
+    arrivals.label(theirs, samples)
+    requests.add(theirs)
+    return theirs
+
+
+def finish(requests, theirs, status="FINISHED_STOPPED"):
+    theirs.status = SimpleNamespace(name=status)
+    requests.settle(theirs.request_id)
+
+
+def batch(number, kind, *earlier):
+    scheduled = SimpleNamespace(num_scheduled_tokens={"a": 1} if kind else {})
+    pin_note(scheduled, Note(number, kind, 10, 0, list(earlier)))
+    return scheduled
+
+
+@pytest.mark.parametrize(
+    ("tensor", "pipeline", "ranks", "recording"),
+    [(1, 1, 1, [0]), (4, 1, 4, [0]), (2, 3, 6, [4]), (2, 1, 4, [0, 2])],
+)
+def test_one_rank_of_each_engine_records(tensor, pipeline, ranks, recording):
+    parallel = SimpleNamespace(
+        tensor_parallel_size=tensor,
+        pipeline_parallel_size=pipeline,
+        prefill_context_parallel_size=1,
+    )
+    config = SimpleNamespace(parallel_config=parallel)
+    assert [rank for rank in range(ranks) if records(config, rank)] == recording
+
+
+def test_a_prompt_counts_once_through_chunks_a_preemption_and_streamed_input(seen):
+    requests = Requests("tiny")
+    arrive(requests, "a", prompt=40)
+    sequence = requests.sequences["a"]
+    assert [sequence.reach(position) for position in (16, 32, 16, 45)] == [16, 16, 0, 8]
+    arrive(requests, "a", prompt=5, resumable=True)
+    arrive(requests, "a", prompt=1)  # the stream's end
+    assert sequence.reach(60) == 5
+    requests.end_all()
+
+
+def test_a_request_waits_for_a_sample_that_arrives_after_the_first_has_ended(seen):
+    requests = Requests("tiny")
+    finish(requests, arrive(requests, "0_a_b", samples=2))
+    assert seen.metric("opscope_requests_active") == 1
+    second = arrive(requests, "1_a_b", samples=2)
+    assert requests.sequences["1_a_b"].reach(4) == 0
+    finish(requests, second)
+    assert seen.metric("gen_ai_server_request_duration_seconds_count") == 1
+
+
+def test_a_request_whose_caller_left_waits_for_no_more_samples(seen):
+    requests = Requests("tiny")
+    finish(requests, arrive(requests, "0_a", samples=2))
+    requests.abandon("1_a")
+    assert seen.metric("opscope_requests_active") == 0
+
+
+@pytest.mark.parametrize(
+    ("status", "error"), [("FINISHED_ABORTED", None), ("FINISHED_ERROR", "FINISHED_ERROR")]
+)
+def test_only_an_error_is_a_failure(seen, status, error):
+    requests = Requests("tiny")
+    finish(requests, arrive(requests, "a"), status)
+    assert seen.spans("text_completion tiny")[0].attributes.get("error.type") == error
+
+
+@pytest.mark.parametrize(
+    ("header", "parent"),
+    [(None, 7), (f"00-{1:032x}-{8:016x}-01", 7), (f"00-{2:032x}-{8:016x}-01", 8), ("junk", 7)],
+    ids=["no_header", "its_own_callers", "another_trace", "junk"],
+)
+def test_the_parent_is_the_current_span_unless_the_caller_names_another_trace(header, parent):
+    headers = header and {"traceparent": header}
+    theirs = Theirs(trace_headers=headers)
+    with trace.use_span(trace.NonRecordingSpan(trace.SpanContext(1, 7, False))):
+        arrivals.label(theirs, 1)
+    assert arrivals.take_label(theirs).parent.span_id == parent
+    assert theirs.trace_headers == headers
+
+
+def test_a_note_needs_none_of_our_code_to_unpickle():
+    pickled = pickle.dumps(batch(2, "decode", Tokens(1, 7, 1)))
+    assert b"otel_opscope" not in pickled
+    assert note_on(pickle.loads(pickled)).earlier == [Tokens(batch=1, input=7, output=1)]
+
+
+def test_a_worker_apart_times_steps_to_their_results_and_hears_of_tokens_later(seen):
+    class Pending:
+        def __init__(self, seconds):
+            self.seconds = seconds
+
+        def get_output(self):
+            seen.clock.advance(self.seconds)
+            return "tokens"
+
+    def issue(scheduled, seconds):
+        worker.execute(lambda _: seen.clock.advance(0.001), scheduled)
+        return worker.sample(lambda: Pending(seconds))
+
+    worker = Worker("tiny")
+    first, second = issue(batch(1, "prefill"), 0.050), issue(batch(2, "decode"), 0.010)
+    assert open_step() is None
+    assert [first.get_output(), second.get_output()] == ["tokens"] * 2
+    assert worker.execute(lambda _: "empty", batch(3, None, Tokens(1, 7, 1), Tokens(2, 0, 1)))
+    found = {r.step: (r.total_ns, r.input_tokens, r.output_tokens) for r in seen.profile.steps}
+    assert found == {"prefill": (51 * MS, 7, 1), "decode": (11 * MS, 0, 1)}
+
+
+def test_results_that_never_come_do_not_pile_up(seen):
+    flight = Flight()
+    for number in range(MAX_IN_FLIGHT + 3):
+        step = Step("tiny", "decode", 1, 1)
+        step.begin()
+        set_aside(step)
+        flight.add(number, step)
+    assert seen.profile.steps[0].count == 3
+    flight.answered(number, seen.clock(), None)
+    assert seen.profile.steps[0].count == MAX_IN_FLIGHT + 3
