@@ -18,6 +18,7 @@ else:
         PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(HERE)])),
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_HOST_IP="127.0.0.1",
+        VLLM_CPU_OMP_THREADS_BIND="nobind",
         VLLM_NO_USAGE_STATS="1",
         HF_HUB_OFFLINE="1",
         GLOO_SOCKET_IFNAME="lo",

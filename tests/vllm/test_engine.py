@@ -5,7 +5,8 @@ import weakref
 
 import pytest
 from engines import ask, drain, engine_for, request_spans, tokens, worker_of
-from vllm import PoolingParams
+from vllm import PoolingParams, SamplingParams
+from vllm.v1.request import Request
 
 MS = 1_000_000
 TRACE, CALLER = 0x4BF92F3577B34DA6A3CE929D0E0E4736, 0x00F067AA0BA902B7
@@ -102,6 +103,16 @@ def test_samples_of_one_prompt_are_one_request(llama, seen):
     assert list(map(usage, request_spans(seen))) == [(6, 12)]
     each = seen.metric("gen_ai_server_time_per_output_token_seconds_sum")
     assert each == pytest.approx(0.010)
+
+
+def test_a_prompt_streamed_in_parts_is_one_request(llama, seen):
+    with engine_for(llama) as engine:
+        core = engine.engine_core.engine_core
+        for part, more in (([1, 2, 3], True), ([7, 8], True), ([0], False)):
+            core.add_request(Request("a", part, SamplingParams(max_tokens=2), None, resumable=more))
+            for _ in range(3):
+                core.step()
+    assert list(map(usage, request_spans(seen))) == [(5, 4)]
 
 
 def test_an_embedding_has_input_tokens_only(llama, seen):

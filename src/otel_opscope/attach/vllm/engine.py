@@ -59,7 +59,9 @@ class Engine:
             setattr(scheduler, name, _followed_by(getattr(scheduler, name), notice))
 
     def _added(self, result: None, called_ns: int, request: Any) -> None:
-        self._requests.add(request)
+        held = self._scheduler.requests.get(request.request_id)
+        if held is not None and not held.is_finished():  # or it has only ended a streamed prompt
+            self._requests.add(request)
         self._report()
 
     def _scheduled(self, scheduled: Any, called_ns: int, *_: object, **__: object) -> None:
