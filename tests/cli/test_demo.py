@@ -1,5 +1,6 @@
 import os
 import re
+import socket
 import subprocess
 import sys
 from urllib.request import ProxyHandler, build_opener
@@ -90,3 +91,11 @@ def test_bad_options_are_named(options, cause, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["demo", *options]) == 2
     assert capsys.readouterr().err.splitlines()[-1].startswith(f"opscope demo: {cause}")
+
+
+def test_serving_on_a_taken_port_is_refused_before_any_model_loads(monkeypatch, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setenv("OPSCOPE_PORT", port := str(taken.getsockname()[1]))
+        assert main(["demo", "--serve"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"opscope demo: cannot serve on 127.0.0.1 port {port}")

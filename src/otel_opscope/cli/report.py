@@ -1,10 +1,12 @@
 """`opscope report`: shows or converts a profile."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import replace
 
 from otel_opscope.cli.sources import add_source, read_source, write_result
 from otel_opscope.data.step import StepRecord
+from otel_opscope.data.step_keeper import StepKeeper
 from otel_opscope.report.medians import median_tables
 from otel_opscope.results import source_name
 from otel_opscope.writers import WRITERS, render
@@ -22,8 +24,12 @@ def run(chosen: argparse.Namespace) -> int:
     def keep(step: StepRecord) -> None:
         steps.append(replace(step, regions=(), thunks=()))
 
-    # Medians and dispatch order need the steps themselves, which only some sources have.
-    profile = read_source(chosen.source, keep if chosen.format == "phases" else None)
+    # Medians, dispatch order and timelines need the steps themselves, which only some sources have.
+    keeper = StepKeeper()
+    listeners: dict[str, Callable[[StepRecord], None]] = {"phases": keep, "html": keeper}
+    profile = read_source(chosen.source, listeners.get(chosen.format))
+    if (kept := keeper.close_up()).steps:
+        profile = replace(profile, close_up=kept)
     has_order = any(step.phases or step.kernels for step in steps)
     try:
         content = median_tables(steps).encode() if has_order else render(profile, chosen.format)

@@ -7,6 +7,7 @@ from typing import BinaryIO
 from otel_opscope.cost.peaks import PeakFinder
 from otel_opscope.data.profile import Aggregates
 from otel_opscope.data.rows import DropRow
+from otel_opscope.data.step_keeper import StepKeeper
 from otel_opscope.formats.options import ReadOptions
 from otel_opscope.formats.torch_trace.attribution import device_calls, host_calls
 from otel_opscope.formats.torch_trace.close_up import close_up
@@ -39,7 +40,8 @@ def read_trace(stream: BinaryIO, options: ReadOptions) -> Aggregates:
     profile = totals(found, roofs)
     for doubt in _doubts(trace, roofs, has_launches=bool(thunks)):
         options.warn(doubt)
-    if options.on_step:
+    # Records are slow to make, and a keeper would find only what our close-up has.
+    if options.on_step and not isinstance(options.on_step, StepKeeper):
         for stretch in found:
             options.on_step(step_record(stretch, roofs, document.header.base_ns))
     starts, ends = zip(*(stretch.extent for stretch in found), strict=True)

@@ -59,6 +59,8 @@ def _section(
         gpu_coverage(steps.gpu_steps, steps.count) if steps else []
     )
     groups = _groups(section)
+    if steps and not (steps.detailed or groups):
+        remarks.append("None of these steps was detailed, so they have no bricks.")
     if alone:
         remarks.append(text.unlike(section, alone))
         groups += _groups(alone, " of the detailed steps")

@@ -3,6 +3,8 @@
 const MARGIN = { left: 62, right: 8, top: 8, bottom: 44 };
 const PIXELS_A_LABEL = 28;
 const LABEL_HEIGHT = 14;
+// How far below its line pygal sets a tick's text.
+const BASELINE = 3.5;
 const KIND_TONES = { decode: 0, prefill: 1 };
 const ruler = document.createElement("canvas").getContext("2d");
 
@@ -55,7 +57,7 @@ function plot(chart, section, toneOf, fullWidth) {
     }
     if (tag === "path") return svg("path", { d: given.d, transform: `scale(${byX} ${byY})` });
     if (tag === "text" && axis === "x") return svg("text", { x: given.x * byX, y: area.height + 17 }, text);
-    if (tag === "text") return svg("text", { x: -7, y: given.y * byY + 2, class: "end" }, text);
+    if (tag === "text") return svg("text", { x: -7, y: (given.y - BASELINE) * byY, class: "end" }, text);
     const point = chart.points[given["data-point"]];
     if (point.model === section.model && !state.hiddenKinds.has(point.kind)) {
       const radius = Math.max(3.5, 10 * Math.sqrt(point.time / longest));

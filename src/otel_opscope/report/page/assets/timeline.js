@@ -3,6 +3,8 @@
 const LATEST_SHOWN = 24;
 const SLOWEST_SHOWN = 6;
 const LANE_HEIGHT = 20;
+// Some files give only an order, or a clock that starts anywhere.
+const EARLIEST_TRUE_TIME_NS = 1e17;
 
 const asStep = ([, , end, wall, gpu, sequences, context, error, shares, bars, omitted]) =>
   ({ key: keyOf(end, wall), end, wall, gpu, sequences, context, error, shares, bars, omitted });
@@ -10,7 +12,7 @@ const asStep = ([, , end, wall, gpu, sequences, context, error, shares, bars, om
 const clockTime = (unixMs) => new Date(unixMs).toLocaleTimeString([], { hour12: false });
 
 const stepFacts = (step) => [
-  ["ended", clockTime(step.end / 1e6)],
+  ["ended", step.end > EARLIEST_TRUE_TIME_NS && clockTime(step.end / 1e6)],
   ["wall", duration(step.wall)],
   ["GPU", step.gpu != null && duration(step.gpu)],
   ["sequences", step.sequences != null && WHOLE.format(step.sequences)],
@@ -55,7 +57,7 @@ function stepColumn(strip, step, tallest, isChosen) {
   const attributes = {
     class: `step ${step.bars.length ? "has-calls" : ""} ${step.error ? "failed" : ""}`,
     "aria-pressed": isChosen,
-    "aria-label": `Step of ${duration(step.wall)}, ended ${clockTime(step.end / 1e6)}`,
+    "aria-label": `Step of ${duration(step.wall)}`,
     onclick: () => draw((state.step = step)),
     ...tipFor(() => ["Step", ...stepFacts(step), ...step.shares.map(([name, ns]) => [name, duration(ns)])]),
   };
@@ -68,7 +70,7 @@ function stepDetail(step) {
   const heading = html("h3", {}, "One step ", html("small", {}, facts.join(" · ")));
   if (!step.bars.length) {
     const shares = step.shares.map(([name, ns]) => `${name} ${duration(ns)}`).join(", ");
-    return [heading, note(shares ? `${shares}. Its single calls were not kept.` : "Nothing inside it was timed.")];
+    return [heading, note(shares ? `${shares}. When each call ran is not known.` : "It has no bricks.")];
   }
   const span = Math.max(step.wall, most(step.bars, ([, , start, ns]) => start + ns), 1);
   const { zoom } = state;

@@ -1,0 +1,224 @@
+import json
+import math
+import re
+import subprocess
+import sys
+
+import pytest
+from commands import SAMPLES, real_file, report
+from formats.torch_trace.traces import H100, mark, product, text_of
+
+import otel_opscope as opscope
+from otel_opscope.cli.demo import DEFAULT_MODEL
+from otel_opscope.formats.profile_json import profile_json
+
+HOSTILE = "</script><img src=x onerror=alert(1)><!-- \"'{0}${x}\u2028名"
+TRACE = text_of(
+    [mark(0, 100), *product(1, 10, 20, 50), mark(200, 400), *product(2, 210, 220, 300, size=3000)],
+    deviceProperties=H100,
+)
+
+
+@pytest.fixture
+def saved(seen):
+    """Two decode steps and a prefill, with bricks on each side of the ridge."""
+    for kind, tokens in (("decode", 1), ("decode", 1), ("prefill", 100)):
+        with opscope.step(kind, model="toy", sequences=1) as step:
+            for name, seconds, flops, moved in (
+                ("UpProjection", 0.006, 2e6 * tokens, 4e6),
+                ("RmsNorm", 0.002, 3e3 * tokens, 8e3 * tokens),
+                ("Sampling", 0.003, None, None),
+            ):
+                with opscope.brick(name, flops=flops, bytes=moved):
+                    seen.clock.advance(seconds / (2 if kind == "prefill" else 1))
+            step.add_tokens(*((0, 1) if kind == "decode" else (tokens, 0)))
+    return profile_json(opscope.snapshot())
+
+
+def assert_matches_the_json(page, source, rows, cells):
+    """Each point lies where its row says, by the axes as drawn; the table is the text report's."""
+    ticks = page.locator(".frame text").evaluate_all(
+        "all => all.map(t => [t.classList.contains('end'), t.textContent, "
+        "t.getAttribute('x') * 1, t.getAttribute('y') * 1])"
+    )
+
+    def value_at(place, is_y):
+        prefixes = {"k": "e3", "M": "e6", "G": "e9", "T": "e12", "P": "e15"}
+        (a, at_a), *_, (b, at_b) = (
+            (math.log10(float(re.sub(r" (\w)", lambda m: prefixes[m[1]], text))), (x, y)[is_y])
+            for on_y, text, x, y in ticks
+            if on_y == is_y
+        )
+        return 10 ** (a + (b - a) * (place - at_a) / (at_b - at_a))
+
+    drawn = page.locator(".point").evaluate_all(
+        "all => all.map(g => [g.dataset.key, ...['cx', 'cy'].map("
+        "name => g.querySelector('circle').getAttribute(name) * 1)])"
+    )
+    wanted = {
+        (row["step"], row["name"], f"{row['device']} {row['dtype']}".strip()): pytest.approx(
+            (row["flops"] / row["bytes"], row["flops"] / row["costed_ns"] * 1e9), rel=1e-3
+        )
+        for row in json.loads(report(source))["bricks"]
+        if row["flops"] and row["bytes"]
+    }
+    found = {tuple(json.loads(k)[1:]): (value_at(x, False), value_at(y, True)) for k, x, y in drawn}
+    assert wanted
+    assert found == wanted
+
+    text = report(source, "text")
+    assert page.locator("h1").text_content() == text.splitlines()[0]
+    table = re.search(r"\nBricks by [^\n]*\n[^\n]*\n(.*?)\n(\n|\Z)", text, re.S)[1]
+    printed = [[r[0], r[3], r[1], r[2], *r[4:]] for r in cells(table) if len(r) > 1]
+    assert rows(page, ".bricks") == printed
+
+
+def test_points_and_numbers_match_the_json(show, saved, rows, cells):
+    page = show(saved)
+    assert_matches_the_json(page, saved, rows, cells)
+    assert rows(page, ".bricks")[0][:3] == ["UpProjection", "5.60 ms", "6.00 ms"]
+    # 11 ms a token, less the 5.6 ms and 1.9992 ms that two bricks lose.
+    assert page.locator(".figures b").all_inner_texts() == ["90.9", "294"]
+    assert page.locator(".categories li b").all_inner_texts() == ["54.5%", "27.3%", "18.2%"]
+    assert page.locator(".gain").all_inner_texts() == ["Saves at most 5.98 ms a token (54.4%)"]
+
+
+def test_points_are_labelled_and_hoverable_with_prefill_apart(show, saved):
+    page = show(saved)
+    assert sorted(page.locator(".point text").all_text_contents()) == 2 * ["RmsNorm"] + 2 * [
+        "UpProjection"
+    ]
+    page.locator(".point.hollow", has_text="UpProjection").locator("circle").hover()
+    assert page.locator("#tip dd").all_inner_texts() == [
+        *("prefill", "cpu", "50.0", "66.7 GFLOP/s", "66.7%", "compute")
+    ]
+    page.locator(".legend").get_by_role("button", name="prefill").click()
+    assert page.locator(".point").count() == 2
+
+
+def test_the_keyboard_reaches_everything_and_keeps_its_place(show, saved, rows):
+    page = show(saved)
+
+    def tab_to(name):
+        for _ in range(40):
+            page.keyboard.press("Tab")
+            if page.evaluate("document.activeElement.textContent") == name:
+                return
+        pytest.fail(f"Tab never reached {name}")
+
+    tab_to("prefill")
+    page.keyboard.press("Enter")
+    assert page.locator("h1").text_content().startswith("toy prefill: ")
+    tab_to("UpProjection")
+    page.keyboard.press("ArrowRight")
+    assert page.locator("#tip strong").inner_text() == "RmsNorm"
+    tab_to("time")
+    for order in (["UpProjection", "Sampling", "RmsNorm"], ["RmsNorm", "Sampling", "UpProjection"]):
+        page.keyboard.press("Space")
+        assert [row[0] for row in rows(page, ".bricks")] == order
+    tab_to("UpProjection")
+    page.keyboard.press("Enter")
+    assert "2·M·K·N" in page.locator(".inside").inner_text()
+
+
+def test_a_narrow_dark_page_fits_and_is_dark(show, saved):
+    page = show(saved, viewport={"width": 340, "height": 700}, color_scheme="dark")
+    page.get_by_role("button", name="UpProjection").click()
+    assert page.evaluate("document.documentElement.scrollWidth") == 340
+    ground = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert max(map(int, re.findall(r"\d+", ground))) < 64
+
+
+def test_hostile_names_stay_text(show, seen, rows):
+    with opscope.step(HOSTILE, model=HOSTILE), opscope.phase(HOSTILE), opscope.thunk(HOSTILE):
+        for name in (HOSTILE, "constructor", "\ud800"):
+            with opscope.brick(name, category=name, flops=10, bytes=10, dtype=HOSTILE):
+                seen.clock.advance(0.001)
+    page = show(profile_json(opscope.snapshot()), viewport={"width": 400, "height": 700})
+    assert {row[0] for row in rows(page, ".bricks")} == {HOSTILE, "constructor", "\\ud800"}
+    assert rows(page, ".thunks")[0][0] == rows(page, ".plain")[0][1] == HOSTILE
+    for n in range(3):
+        page.locator(".opener").nth(n).click()
+    page.locator(".point", has_text="</script>").focus()
+    assert page.locator("#tip strong").text_content() == HOSTILE
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
+    assert page.evaluate("document.documentElement.scrollWidth") == 400
+
+
+def test_a_gpu_trace_has_its_gap_shapes_and_steps(show, rows, cells):
+    page = show(TRACE)
+    assert_matches_the_json(page, TRACE, rows, cells)
+    assert [row[:5] for row in rows(page, ".shapes")] == [
+        ["3000x3000x3000", "Linear", "85.7%", "1", "300 µs"],
+        ["1000x1000x1000", "Linear", "14.3%", "1", "50.0 µs"],
+    ]
+    page.locator(".latest").get_by_label("Step of 100 µs").click()
+    lanes = page.locator(".lane i").evaluate_all("all => all.map(i => [i.ariaLabel, i.style.left])")
+    assert lanes == [["cudaLaunchKernel, 1.00 µs", "11%"], ["Linear, 50.0 µs", "20%"]]
+
+
+def test_a_real_h100_trace_has_the_shapes_that_tracelens_found(show, rows, cells):
+    trace = real_file("torch-traces/h100-bert-small.json.gz")
+    page = show(trace)
+    assert_matches_the_json(page, trace, rows, cells)
+    gemms = json.loads(trace.with_name("expected.json").read_text())[trace.name]["gemms"]
+    assert [(row[0], int(row[3]), float(row[4].split()[0])) for row in rows(page, ".shapes")] == [
+        ("{M}x{K}x{N}".format(**g), g["count"], pytest.approx(g["gpu_time_us"] / g["count"], 0.01))
+        for g in gemms
+    ]
+
+
+def test_a_real_smollm_run_opens_to_its_layers_and_shapes(show, rows, cells):
+    import torch
+    import transformers
+
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype="float32")
+    except OSError as error:
+        pytest.skip(f"{DEFAULT_MODEL} cannot be downloaded: {error}")
+    opscope.start(trace_every=1, peak_flops_per_second=1e12, peak_bytes_per_second=1e11)
+    opscope.instrument(model).generate(torch.arange(100, 109)[None], max_new_tokens=3)
+    opscope.uninstrument(model)
+    saved = profile_json(opscope.snapshot())
+    page = show(saved)
+    assert_matches_the_json(page, saved, rows, cells)
+    page.locator("nav").get_by_role("button", name="decode").click()
+    page.get_by_role("button", name="DownProjection").click()
+    layers = {row[0] for row in rows(page, ".parts > :first-child")}
+    assert layers == {f"model.layers.{n}.mlp.down_proj" for n in range(30)}
+    assert [row[:2] for row in rows(page, ".parts > :last-child")] == [["1x1536x576", "60"]]
+    assert "from a sample" in page.locator(".shapes").inner_text()
+
+
+@pytest.mark.parametrize(
+    ("sample", "headings"),
+    [
+        ("steps.jsonl", ["Roofline", "Timeline", "Thunks", "Phases", "Kernels", "Tiles"]),
+        ("pgo.json", ["Branches", "Loops"]),
+        ("tiles.json", ["Tiles"]),
+        ("bricks.json", ["Categories", "Bricks by time"]),
+        ("encode.log", ["Thunks"]),
+    ],
+)
+def test_each_source_has_the_sections_that_it_has_data_for(show, sample, headings):
+    page = show(SAMPLES / sample)
+    shown = page.locator("h2").all_inner_texts()
+    assert [each for each in shown if each in headings] == headings
+    assert ("Roofline" in shown) == ("Roofline" in headings)
+    assert not re.search(r"NaN|undefined|null|Infinity", page.locator("main").inner_text())
+
+
+def test_an_empty_profile_says_so(show):
+    page = show(profile_json(opscope.snapshot()))
+    assert page.locator("h1").inner_text() == "Nothing has been timed."
+
+
+def test_the_chart_library_leaves_the_hosts_imports_as_they_were(tmp_path):
+    program = """if True:
+        import sys, otel_opscope as opscope
+        opscope.brick("Op", flops=1, bytes=1).record(1)
+        opscope.snapshot().save(sys.argv[1], "html")
+        print("pygal" in sys.modules, all(hasattr(each, "find_spec") for each in sys.meta_path))
+    """
+    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "page.html"])
+    assert printed.split() == [b"True", b"True"]
