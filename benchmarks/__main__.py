@@ -3,7 +3,10 @@
 import subprocess
 import sys
 
-NAMES = ("timers", "attribution", "generation", "torch_trace")
+NAMES = (
+    *("timers", "importing", "attribution", "generation", "torch_trace"),
+    *("diff", "page", "top", "load", "stall", "soak"),
+)
 
 chosen = sys.argv[1:] or NAMES
 if unknown := set(chosen) - set(NAMES):

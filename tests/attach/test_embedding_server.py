@@ -51,6 +51,7 @@ def test_under_the_stock_launcher_one_trace_leads_from_http_to_bricks(tmp_path):
     command = [
         *(BIN / "opentelemetry-instrument", "--logs_exporter", "none", BIN / "gunicorn"),
         *("--pythonpath", EXAMPLES, "-b", f"127.0.0.1:{port}", *workers, "embedding_server:app"),
+        "--no-control-socket",
     ]
     settings = {"OPSCOPE_PORT": str(metrics_port), "OPSCOPE_TRACE_EVERY": "1"}
     with (

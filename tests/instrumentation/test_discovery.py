@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import threading
 import weakref
 from contextlib import ExitStack
 
@@ -51,6 +52,21 @@ def test_a_bare_module_is_one_model_from_its_first_call(live):
     assert steps() == {("Net", "forward"): 2}
     assert live.brick("Linear").flops == 2 * 2 * (2 * 4 + 1)  # the head: two calls of two rows
     assert all(part._compiled_call_impl is None for part in list(net.modules())[1:])
+
+
+def test_a_first_call_that_meets_anothers_waits_and_is_counted(monkeypatch):
+    net = Net()
+    other, is_follower = threading.Thread(target=net, args=(X,)), discovery.is_follower
+
+    def meanwhile(model):
+        other.start()
+        other.join(0.2)
+        return is_follower(model)
+
+    monkeypatch.setattr(discovery, "is_follower", meanwhile)
+    net(X)
+    other.join()
+    assert steps() == {("Net", "forward"): 2}
 
 
 def test_the_first_generation_counts_whole():

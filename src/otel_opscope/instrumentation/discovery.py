@@ -59,20 +59,26 @@ def _first_call(module: nn.Module) -> None:
         if not isinstance(module._compiled_call_impl, Tripwire):  # another thread came first
             return
         owner = _outermost_holder(module)
-        for part in owner.modules():
-            disarm(part)
-        if entry_of(owner) or getattr(owner, "_is_replica", False) or not ledger.enabled:
-            return
-        if not _weight_count(owner) or is_follower(owner):
-            return
-        if len(_found) >= MAX_MODELS:
-            ledger.drop("model", "too_many")
-            return
-        _found.append(ref(owner))
-        models.instrument(owner, _source_name(owner))
-        # The owner's own method went round `__call__`. A part that is most of it can stand in.
-        if module is not owner and 2 * _weight_count(module) > _weight_count(owner):
-            models.add_door(owner, module)
+        try:
+            _instrument(owner, module)
+        finally:
+            for part in owner.modules():
+                disarm(part)
+
+
+def _instrument(owner: nn.Module, called: nn.Module) -> None:
+    if entry_of(owner) or getattr(owner, "_is_replica", False) or not ledger.enabled:
+        return
+    if not _weight_count(owner) or is_follower(owner):
+        return
+    if len(_found) >= MAX_MODELS:
+        ledger.drop("model", "too_many")
+        return
+    _found.append(ref(owner))
+    models.instrument(owner, _source_name(owner))
+    # The owner's own method went round `__call__`. A part that is most of it can stand in.
+    if called is not owner and 2 * _weight_count(called) > _weight_count(owner):
+        models.add_door(owner, called)
 
 
 def _outermost_holder(module: nn.Module) -> nn.Module:

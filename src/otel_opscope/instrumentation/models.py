@@ -20,7 +20,7 @@ from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.instrumentation.passes import Watched
 from otel_opscope.instrumentation.slots import add_slots, remove_slots
 from otel_opscope.instrumentation.threads import thread_patches
-from otel_opscope.instrumentation.tripwires import disarm
+from otel_opscope.instrumentation.tripwires import Tripwire, disarm
 from otel_opscope.instrumentation.waste import notice_waste
 from otel_opscope.runtime.patches import Patch, hold
 from otel_opscope.timers.backend import recorder
@@ -34,8 +34,6 @@ _awaiting_models: list[None] = []
 def instrument(model: nn.Module, name: str | None) -> None:
     root = _uncompiled(model)
     with patches.lock:
-        for part in model.modules():
-            disarm(part)
         entry = entry_of(root)
         if entry and entry.is_root:
             entry.watched.name = name or entry.watched.name
@@ -52,6 +50,8 @@ def instrument(model: nn.Module, name: str | None) -> None:
             _adapt_compile()
             for wrapper in _wrappers_of(root):
                 _attach_wrapper(wrapper, root)
+        for part in model.modules():  # last, so that another thread's first call waits for us
+            disarm(part)
 
 
 def uninstrument(model: nn.Module) -> None:
@@ -124,6 +124,8 @@ def _attach(module: nn.Module, watched: Watched, *, is_root: bool = False) -> No
         entry.inner = earlier.inner
     elif isinstance(entry.inner, (Entry, recorder.Probe)):  # copied, or part of a detailed model
         entry.inner = None
+    elif isinstance(entry.inner, Tripwire):
+        entry.inner = entry.inner.inner
     vars(module)[CALL_SLOT] = entry
     watched.modules = [*(each for each in watched.modules if each() is not None), entry.module]
 

@@ -40,10 +40,7 @@ class Tripwire:
         if isinstance(caller, nn.Module) and getattr(caller, CALL_SLOT, None) is self:
             module = caller
         trip(module)
-        # Unless a probe called us, the slot now holds what every later call will find.
-        entry = entry_of(module)
-        call = entry if entry and not entry.probe else self.inner or module._call_impl
-        return call(*args, **kwargs)
+        return (entry_of(module) or self.inner or module._call_impl)(*args, **kwargs)
 
 
 def arm(module: nn.Module) -> None:
