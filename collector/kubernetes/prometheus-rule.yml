@@ -32,7 +32,7 @@ spec:
 
         # Readings, 2 minutes apart, that make a load's history long enough to judge by.
         - record: opscope:threshold:history_readings
-          expr: vector(5)
+          expr: vector(3)
 
         # How long a step that reads a prompt may run before it counts as a stall.
         - record: opscope:threshold:prefill_seconds
