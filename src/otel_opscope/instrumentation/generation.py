@@ -85,7 +85,7 @@ class Generation:
 
     def leave(self, result: object) -> None:
         self.in_forward = False
-        if self._pass and self._pass.plan:
+        if self._pass and (self._pass.plan or self._pass.device):
             self._pass.forward_returned(samples=self._config is not None)
 
     def fail(self, error: BaseException) -> None:

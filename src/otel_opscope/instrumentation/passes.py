@@ -10,6 +10,7 @@ from torch import nn
 
 from otel_opscope.instrumentation import patches
 from otel_opscope.instrumentation.compilation import recompiling_raises
+from otel_opscope.instrumentation.cuda.passes import DevicePass
 from otel_opscope.instrumentation.functions import active_probes
 from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.instrumentation.probes import Plan, Probes
@@ -54,6 +55,7 @@ class Pass:
     kind = ""
     _outer: "Pass | None" = None
     plan: Plan | None = None  # only while the probes are held
+    device: DevicePass | None = None
     _whole: recorder.Call | None = None
     _sampling: recorder.Call | None = None
 
@@ -85,9 +87,14 @@ class Pass:
         if compiled:
             watched.compiled_on = threading.get_ident()
         timed = not compiled and governor.details
+        if not on_host and (model := watched.model()) is not None:
+            self.device = DevicePass(step, model, compiled)
         if step.weight is None:
             with ledger.lock:
-                step.weight = governor.plan(step.scope) if timed else 0
+                if self.device:
+                    step.weight = self.device.plan()
+                else:
+                    step.weight = governor.plan(step.scope) if timed else 0
         probing_ns = 0
         if timed and step.weight:
             probing_ns = -recorder.now()
@@ -105,6 +112,8 @@ class Pass:
         if timed and (plan := watched.probes.plan):
             self._whole = plan.unattributed._begin(step.weight if self.plan else 0)
         ledger.spend_on_step(recorder.now() - since_ns - probing_ns)
+        if self.device:
+            self.device.begin()
 
     def begin_unseen(
         self, kind: str, sequences: int | None, context_tokens: int | None, start_ns: int
@@ -120,14 +129,21 @@ class Pass:
     def forward_again(self) -> None:
         self._end_sampling()
         self._share(True)
+        if self.device:
+            self.device.forward_again()
 
     def forward_returned(self, *, samples: bool) -> None:
+        if self.device:
+            self.device.forward_returned(samples)
         if self.plan and self._whole:
             self._share(False)  # a logits processor may run compiled code that guards on them
             if samples:
                 self._sampling = self.plan.sampling._begin(self._whole.weight)
 
     def end_bricks(self) -> None:
+        if device := self.device:
+            self.device = None
+            device.end(self.owns_step)
         if self._sampling:
             self._end_sampling()
         if whole := self._whole:
@@ -160,7 +176,7 @@ class Pass:
             return
         self.ended = True
         _running.set(self._outer)
-        if self._whole or self.plan:
+        if self._whole or self.plan or self.device:
             with guarded:
                 self.end_bricks()
         self._outer = None

@@ -21,6 +21,7 @@ from otel_opscope.instrumentation.costing import (
     module_costing,
     thunk_timer,
 )
+from otel_opscope.instrumentation.cuda.call_costs import Marking, function_marked, module_marking
 from otel_opscope.instrumentation.functions import BRICKS, Shared, shared_functions
 from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.instrumentation.layers import Role
@@ -47,6 +48,7 @@ class _Planned(NamedTuple):
     module: weakref.ref[nn.Module]
     timer: recorder.Timer
     costing: Costing | None
+    marking: Marking | None
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class Probes:
         if self.plan is None:
             return
         self.plan.attention.forget_mask()
-        for reference, timer, costing in self.plan.modules:
+        for reference, timer, costing, marking in self.plan.modules:
             if (module := reference()) is None:
                 continue
             slots = vars(module)
@@ -105,11 +107,15 @@ class Probes:
             present: Any = None if earlier is _ABSENT else earlier
             if hasattr(present, "probe"):  # an entry, which stays in its slot
                 target = present.inner or module._call_impl
-                present.probe = probe = recorder.Probe(timer, target, costing, module)
             elif isinstance(present, recorder.Probe):  # shared with a model that is being detailed
                 continue
             else:
-                probe = recorder.Probe(timer, present or module._call_impl, costing, module)
+                target = present or module._call_impl
+            target = marking(target, module) if marking else target
+            probe = recorder.Probe(timer, target, costing, module)
+            if hasattr(present, "probe"):
+                present.probe = probe
+            else:
                 slots[CALL_SLOT] = probe
             self._placed.append((slots, probe, earlier))
 
@@ -170,11 +176,15 @@ def _make_plan(model: nn.Module, survey: _Survey) -> Plan:
         if role is not None:
             shown = as_label(path, "module") or None
             costing = module_costing(module, role, shown) if survey.on_host else None
-            modules.append(_Planned(weakref.ref(module), timer(role, shown), costing))
+            marking = None if survey.on_host else module_marking(module, role, shown)
+            modules.append(_Planned(weakref.ref(module), timer(role, shown), costing, marking))
     functions: dict[Shared, Callable[..., Any]] = {}
     for shared in shared_functions(roles.callers) if shares else ():
         role = Role(BRICKS[shared.use])
         costing = function_costing(shared.use, role, attention) if survey.on_host else None
-        functions[shared] = recorder.Probe(timer(role), shared.original, costing, None)
+        target = shared.original
+        if not survey.on_host:
+            target = function_marked(target, shared.use, roles.groups_by_width)
+        functions[shared] = recorder.Probe(timer(role), target, costing, None)
     whole = timer(Role("Unattributed")), timer(Role("Sampling"))
     return Plan(survey, *whole, modules, functions, attention)

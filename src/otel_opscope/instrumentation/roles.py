@@ -25,12 +25,15 @@ _LISTS = (nn.ModuleList, nn.ModuleDict)
 
 
 class Roles:
-    def __init__(self, model: nn.Module, *, times_attention: bool) -> None:
+    def __init__(
+        self, model: nn.Module, *, times_attention: bool, enters_compiled: bool = False
+    ) -> None:
         """With `times_attention`, attention functions are bricks apart from their callers."""
         self.found: dict[nn.Module, tuple[str, Role | None]] = {}
         """Each module that may be called from Python: its path, and its role if it has one."""
         self.groups_by_width: dict[int, int] = {}
         self._model, self._times_attention = model, times_attention
+        self._enters_compiled = enters_compiled
         self._products = dict.fromkeys(_output_heads(model), "LmHead")
         self._visit(model, "", None)
 
@@ -52,7 +55,7 @@ class Roles:
         """Everything `within` an adapter or a list of experts belongs to that one brick."""
         if module in self.found or does_nothing(module):
             return
-        role = Role(_source_name(module)) if is_compiled(module) else layer_role(module)
+        role = Role(_source_name(module)) if self._is_opaque(module) else layer_role(module)
         if role is not None:
             self.found[module] = (path, self._place(module, role, within))
             if role.formula is module_costs.product:
@@ -71,8 +74,11 @@ class Roles:
                 inner = "MoeExperts"
             self._visit(child, f"{path}.{name}".lstrip("."), inner)
 
+    def _is_opaque(self, module: nn.Module) -> bool:
+        return not self._enters_compiled and is_compiled(module)
+
     def _place(self, module: nn.Module, role: Role, within: str | None) -> Role:
-        if is_compiled(module):
+        if self._is_opaque(module):
             return role
         if within:
             # As in stacked experts, only the products are costed.

@@ -45,6 +45,10 @@ class Pace:
     planned: int = 0
     typical_ns: float = 0.0
     detail_ns: float = 0.0
+    device_ns: float = 0.0
+    """What a detailed step costs beyond its own wall time: the device's delay, and reading it."""
+    owed: int = 0
+    """The weight of a step that was drawn but could not be timed. The next one takes it."""
     look_closer: bool = False
     block: int = 0
     position: int = 0
@@ -106,7 +110,8 @@ class Governor:
         pace: Pace = scope.pace or _new_pace(scope)
         pace.ended += 1
         elapsed_ns = wall_ns if self._last_end_ns is None else max(0, end_ns - self._last_end_ns)
-        self._last_end_ns = end_ns
+        if self._last_end_ns is None or elapsed_ns:  # one that waited for a device comes late
+            self._last_end_ns = end_ns
         # Steps on several threads overlap, and the budget is a share of wall time.
         busy_ns = min(wall_ns, elapsed_ns)
         self._busy_ns += busy_ns
@@ -139,6 +144,22 @@ class Governor:
         # A step that could have had bricks is worth a trace only when it has them.
         return "never" if weight == 0 and pace.planned else "ordinary"
 
+    def postpone(self, scope: Scope, weight: int) -> None:
+        (scope.pace or _new_pace(scope)).owed += weight
+
+    def take_postponed(self, scope: Scope) -> int:
+        pace: Pace = scope.pace or _new_pace(scope)
+        owed, pace.owed = pace.owed, 0
+        return owed
+
+    def charge_device(self, scope: Scope, cost_ns: int) -> None:
+        pace: Pace = scope.pace or _new_pace(scope)
+        pace.device_ns += (cost_ns - pace.device_ns) / (2 if pace.device_ns else 1)
+
+    def rest_ns(self, cost_ns: int) -> float:
+        """How long to leave work outside any step alone, after detailing it at this cost."""
+        return cost_ns / (self._rate * _DETAIL_SHARE) if self._rate else math.inf
+
     def affords(self, urgency: Urgency) -> bool:
         if urgency == "ordinary":
             return self._allowance_ns >= 0
@@ -167,7 +188,10 @@ class Governor:
     def _start_block(self, pace: Pace, fixed: int | None) -> None:
         mean_ns = max(1.0, pace.block_ns / max(1, pace.block_steps))
         affordable_ns = mean_ns * self._rate * _DETAIL_SHARE
-        needed = math.ceil(pace.detail_ns / affordable_ns) if affordable_ns else _MAX_BLOCK
+        cost_ns = pace.detail_ns + pace.device_ns
+        needed = math.ceil(cost_ns / affordable_ns) if affordable_ns else _MAX_BLOCK
+        if not cost_ns and pace.planned > pace.ended + 1:  # a device has yet to say what it costs
+            needed = max(needed, 2 * pace.block)
         pace.block = fixed or min(max(1, needed), _MAX_BLOCK)
         pace.chosen = self._random.randint(1, pace.block)
         pace.expected_block_ns = mean_ns * pace.block

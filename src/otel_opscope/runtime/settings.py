@@ -24,6 +24,7 @@ class Settings:
     max_label_sets: int = 1000
     encode_profile: bool = False
     split_kernels: bool = False
+    device_timing: str = "events"
 
 
 def _flag(value: Any) -> bool:
@@ -57,6 +58,13 @@ def _text(value: Any) -> str:
     return value.strip()
 
 
+def _device_timing(value: Any) -> str:
+    level = _text(value).lower()
+    if level not in ("off", "events", "full"):
+        raise ValueError("must be off, events or full")
+    return level
+
+
 _COUNT = _number(int, 1, 10**9, "a whole number from 1 to 1000000000")
 _PEAK = _number(float, 1, 1e30, "a number from 1 to 1e30")
 _PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -70,6 +78,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "max_label_sets": _COUNT,
     "encode_profile": _flag,
     "split_kernels": _flag,
+    "device_timing": _device_timing,
 }
 
 

@@ -22,6 +22,7 @@ from otel_opscope.export.spans import PrivateIds, SpanWriter, is_request
 from otel_opscope.runtime.flush import Flush, Inbox
 from otel_opscope.runtime.fork_gate import fork_gate
 from otel_opscope.runtime.overhead import counted_as_overhead
+from otel_opscope.timers import awaiting
 from otel_opscope.timers.ledger import ledger
 
 MAX_QUEUED_SPANS = 32_768
@@ -112,6 +113,7 @@ class SpanPump:
 
     def flush(self) -> Flush:
         """Answered once all that is queued now has been handed to the exporter."""
+        awaiting.collect()
         return self._inbox.ask_for_flush()
 
     def catch_up(self, flush: Flush, patience: float) -> float:

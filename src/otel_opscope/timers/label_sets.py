@@ -63,6 +63,8 @@ class Scope:
         self.sums: dict[str, int] = {}  # named as the fields of a StepRow; absent until known
         self.open_since: dict[int, int] = {}
         self.pace: Any = None  # the governor's
+        self.latest: tuple[int, int | None, int | None] | None = None
+        """The last step's own time, sequences and context, unless we slowed it."""
 
     def add(self, **amounts: int | None) -> None:
         sums = self.sums

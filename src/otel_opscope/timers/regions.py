@@ -1,8 +1,14 @@
 """Bricks, thunks and tiles: the timers that are cheap enough for an inner loop."""
 
+from typing import Any
+
 from otel_opscope.timers.backend import recorder
 from otel_opscope.timers.decorating import Decorating
+from otel_opscope.timers.device_work import COST_NAMES, cuda_stopwatch, is_accelerator
+from otel_opscope.timers.ledger import ledger
+from otel_opscope.timers.phases import add_brick_time
 from otel_opscope.timers.sites import (
+    DEVICE_BRICK,
     HOST_BRICK,
     THUNK,
     TILE,
@@ -20,7 +26,7 @@ class RegionTimer(recorder.Timer, Decorating):
     def __reduce__(self) -> tuple[object, ...]:
         """A model that keeps a timer as an attribute can still be copied and pickled."""
         cost = (self.flops, self.bytes, self.elements, self.bytes_in, self.bytes_out)
-        return RegionTimer, (self.site, self.kind, self.origin, *cost)
+        return type(self), (self.site, self.kind, self.origin, *cost)
 
     def record(
         self,
@@ -52,7 +58,60 @@ class RegionTimer(recorder.Timer, Decorating):
         cost = (
             default if value is None else value for value, default in zip(given, own, strict=True)
         )
-        recorder.Timer(site, site.kind, None, *cost)._add(to_ns(seconds))
+        ns = to_ns(seconds)
+        if recorder.Timer(site, site.kind, None, *cost)._add(ns) and site.kind == DEVICE_BRICK:
+            add_brick_time(site.device, ns)
+
+
+class AcceleratorTimer(RegionTimer):
+    """A brick whose body only queues its work. That time is a thunk, and CUDA can give the rest."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> Any:
+        entry = _Issuing(self)
+        if cuda := cuda_stopwatch(self.site.device):
+            entry.stopwatch = cuda.start_brick(self.site)
+        thunk(self.site.name).__enter__().note = entry
+        return entry.costs
+
+    def __exit__(self, *exception: object) -> None:
+        call = recorder.innermost(THUNK)
+        entry = call.note if call else None
+        if call is None or not isinstance(entry, _Issuing) or entry.timer is not self:
+            if ledger.enabled:
+                ledger.drop("call", "unmatched_exit")
+            return
+        call.note = None
+        call.end()
+        if entry.stopwatch:
+            entry.stopwatch.stop(entry.costs.timer)
+
+
+class _Costs:
+    """What `with brick(...) as call` gives on an accelerator. `timer` has its costs so far."""
+
+    timer: recorder.Timer
+
+    def __init__(self, timer: recorder.Timer) -> None:
+        vars(self)["timer"] = timer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.timer, name)
+
+    def __setattr__(self, name: str, value: float | None) -> None:
+        if name not in COST_NAMES:
+            raise AttributeError(f"a brick has no cost called {name!r}")
+        timer = self.timer
+        cost = (value if each == name else getattr(timer, each) for each in COST_NAMES)
+        vars(self)["timer"] = recorder.Timer(timer.site, timer.kind, None, *cost)
+
+
+class _Issuing:
+    stopwatch: Any = None
+
+    def __init__(self, timer: AcceleratorTimer) -> None:
+        self.timer, self.costs = timer, _Costs(timer)
 
 
 @recorder.Remembering
@@ -71,7 +130,8 @@ def brick(
 ) -> RegionTimer:
     """Times a named op. Give the cost of one call, leaving out any bricks nested in it."""
     site = brick_site(name, category, device, dtype, bottleneck)
-    return RegionTimer(site, HOST_BRICK, None, flops, bytes, elements, bytes_in, bytes_out)
+    kind = AcceleratorTimer if is_accelerator(site.device) else RegionTimer
+    return kind(site, HOST_BRICK, None, flops, bytes, elements, bytes_in, bytes_out)
 
 
 def thunk(name: str) -> RegionTimer:

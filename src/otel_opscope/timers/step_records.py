@@ -7,6 +7,8 @@ from typing import Any, cast
 from otel_opscope.cost.roofline import floor_ns, roofline_bottleneck, starved_bottleneck
 from otel_opscope.data.step import KernelRecord, PhaseRecord, Region, StepRecord, ThunkTotal
 from otel_opscope.timers.backend import recorder
+from otel_opscope.timers.device_work import DeviceCall, added
+from otel_opscope.timers.ledger import ledger
 from otel_opscope.timers.sites import DEVICE_BRICK, HOST_BRICK, KERNEL, KIND_NAMES, PHASE, THUNK
 from otel_opscope.timers.steps import Step
 
@@ -42,7 +44,10 @@ def step_record(step: Step, offset_ns: int, *, with_kernel_spans: bool) -> StepR
 
 
 def span_count(step: Step, *, with_kernel_spans: bool) -> int:
-    return 1 + sum(_becomes_span(call, with_kernel_spans) for call in step.calls)
+    late = step.device.calls if step.device else ()
+    kernels = sum(len(call.kernels) for call in late) if with_kernel_spans else 0
+    timed = sum(_becomes_span(call, with_kernel_spans) for call in step.calls)
+    return 1 + timed + len(late) + kernels
 
 
 def thunk_totals(step: Step) -> tuple[ThunkTotal, ...]:
@@ -62,11 +67,16 @@ def _phase_records(step: Step) -> tuple[PhaseRecord, ...]:
 def _whole(step: Step, thunk_ns: int) -> Region:
     # Where the model's bricks went untimed, the sums would be only the user's own.
     sums_of_bricks = (None,) * 6 if step.weight == 0 else (*step.cost, step.floor_ns)
+    totals, wall_ns = step.totals, step.wall_ns
+    if (work := step.device) and step.weight != 0:
+        sums_of_bricks, totals = added(sums_of_bricks, work.sums), totals + work.totals
     flops, moved, elements, bytes_in, bytes_out, floor = cast(tuple[Any, ...], sums_of_bricks)
     gpu_ns = step.known_gpu_ns()
-    bottleneck = starved_bottleneck(step.wall_ns, gpu_ns, thunk_ns)
+    if work and work.slowed:  # its own wall time would show our delay as a gap
+        wall_ns, gpu_ns = (work.usual_ns, gpu_ns) if work.usual_ns else (wall_ns, None)
+    bottleneck = starved_bottleneck(wall_ns, gpu_ns, thunk_ns)
     if bottleneck is None:
-        judged = [(ns, sums) for sums, _, ns in step.totals if sums.peak_flops and sums.peak_bytes]
+        judged = [(ns, sums) for sums, _, ns in totals if sums.peak_flops and sums.peak_bytes]
         main = max(judged, key=lambda pair: pair[0])[1] if judged else None
         peaks = (main.peak_flops, main.peak_bytes) if main else (None, None)
         bottleneck = roofline_bottleneck(flops, moved, *peaks)
@@ -75,7 +85,7 @@ def _whole(step: Step, thunk_ns: int) -> Region:
         step.kind,
         0,
         step.wall_ns,
-        step.wall_ns,
+        wall_ns,
         -1,
         bottleneck,
         (step.scope.model, step.scope.kind),
@@ -109,7 +119,46 @@ def _regions(step: Step, with_kernel_spans: bool) -> tuple[Region, ...]:
             regions.append(_region(call, step.start_ns, parent, outer, thunk_ns[position]))
         else:
             shown_as[position] = parent
+    free_ns: Counter[str] = Counter()
+    for late in step.device.calls if step.device else ():
+        # Events give no time of day, so each starts once it is issued and its device is free.
+        device = late.timer.site.device
+        start_ns = max(late.issued_ns - step.start_ns, free_ns[device])
+        free_ns[device], parent = start_ns + late.ns, len(regions)
+        regions.append(_device_region(step, late, start_ns))
+        for name, ns in late.kernels if with_kernel_spans else ():
+            kernel = Region("kernel", name, start_ns, ns, ns, parent, "unknown", clock="device")
+            regions.append(kernel)
+            start_ns += ns
     return tuple(regions)
+
+
+def _device_region(step: Step, call: DeviceCall, start_ns: int) -> Region:
+    timer, site = call.timer, call.timer.site
+    sums = step.scope.table.get(site) or ledger.resolve(step.scope, site)
+    roofline = (timer.flops, timer.bytes, sums.peak_flops, sums.peak_bytes)
+    module, shape = timer.origin or (None, None)
+    return Region(
+        "brick",
+        site.name,
+        start_ns,
+        call.ns,
+        call.ns,
+        -1,
+        site.bottleneck or roofline_bottleneck(*roofline),
+        sums.labels,
+        site.category,
+        site.clock,
+        timer.flops,
+        timer.bytes,
+        timer.elements,
+        timer.bytes_in,
+        timer.bytes_out,
+        floor_ns(*roofline),
+        None,
+        module,
+        shape,
+    )
 
 
 def _becomes_span(call: recorder.Call, with_kernel_spans: bool) -> bool:

@@ -109,7 +109,7 @@ _WORDS = {
     "MoeRouter": r"topk_softmax|grouped_topk|moe_(align|sort)|routing",
     "MoeExperts": r"(?<![a-z])f?moe|matmul_ogs",
     "Linear": r"gemm|gemv|nvjet|cijk_|scaled_mm",
-    "RmsNorm": r"rms_?norm",
+    "RmsNorm": r"rms_?norm|^triton_(red|per)_(?!\w*layer_norm)\w*mean\w*rsqrt",
     "LayerNorm": r"layer_?norm",
     "GroupNorm": r"group_?norm",
     "BatchNorm": r"batch_?norm",

@@ -1,14 +1,27 @@
-"""Device time on NVIDIA GPUs. These calls never raise, import torch or start CUDA."""
+"""Device time on NVIDIA GPUs. These calls never raise, import torch or start CUDA.
+
+`driver` makes every CUDA call. `parts`, `layout` and `readings` are pure. See docs/gpu.md.
+"""
+
+import sys
+
+from otel_opscope.instrumentation.guard import guarded
+from otel_opscope.timers.awaiting import collect
+
+__all__ = ["collect", "start", "stop"]
 
 
 def start() -> None:
-    """Notices graph captures from now on. Calling it again changes nothing."""
+    """Notices graph captures and replays from now on. Calling it again changes nothing."""
+    with guarded:
+        if getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None):
+            from otel_opscope.instrumentation.cuda import watching
+
+            watching.start()
 
 
 def stop() -> None:
-    """Undoes `start`."""
-
-
-def collect(timeout: float = 0.0) -> bool:
-    """Counts what the devices have answered, waiting up to `timeout`. True if nothing is left."""
-    return True
+    """Undoes `start`, and frees the twins."""
+    with guarded:
+        if watching := sys.modules.get(f"{__name__}.watching"):
+            watching.stop()
