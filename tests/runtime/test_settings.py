@@ -17,6 +17,7 @@ DEFAULTS = {
     "max_label_sets": 1000,
     "encode_profile": False,
     "split_kernels": False,
+    "device_timing": "events",
 }
 CHANGES = [
     ("enabled", "off", False),

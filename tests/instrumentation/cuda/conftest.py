@@ -6,7 +6,15 @@ import torch
 
 import otel_opscope as opscope
 from otel_opscope.instrumentation import cuda
-from otel_opscope.instrumentation.cuda import driver, recording, replays, watching, weights
+from otel_opscope.instrumentation.compilation import has_compiled
+from otel_opscope.instrumentation.cuda import (
+    driver,
+    readings,
+    recording,
+    replays,
+    watching,
+    weights,
+)
 from otel_opscope.instrumentation.cuda.state import gpu
 from otel_opscope.instrumentation.passes import Watched
 from otel_opscope.testing import FakeClock, capture
@@ -35,10 +43,12 @@ def pretend(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, getattr(driver.torch.cuda, name))
     for module in (recording, weights):  # on `meta`, every address is 0
         monkeypatch.setattr(module, "address_of", storage_of)
+    monkeypatch.setattr(readings, "PAUSE_NS", 0)  # its nodes follow each other at once
     monkeypatch.setattr(awaiting, "PATIENCE_SECONDS", 60)
     monkeypatch.setattr(replays._Stepless, "due_ns", 0)
     monkeypatch.setattr(Watched, "everything", type(Watched.everything)())
-    torch._dynamo.reset()
+    if has_compiled():  # or captures would hold no probes
+        torch._dynamo.reset()
 
     def start(**settings):
         seen = opened.enter_context(capture(clock=machine.clock, **settings))

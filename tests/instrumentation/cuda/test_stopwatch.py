@@ -52,9 +52,9 @@ def test_devices_and_streams_are_kept_apart(pretend):
 def test_a_phase_gives_its_step_and_the_phase_round_it_their_gpu_time(pretend):
     machine, seen = pretend()
     busy(machine)
+    launch = opscope.thunk("launch")(machine.kernel)
     with opscope.step("decode"), opscope.phase("all"), opscope.phase("cb", device="cuda"):
-        with opscope.thunk("launch"):
-            machine.kernel("a", 3000)
+        launch("a", 3000)
     profile = answered(machine)
     assert [(row.gpu.total_ns, row.gap.total_ns) for row in profile.phases] == [(3000, 17_000)] * 2
     assert (profile.steps[0].gpu_ns, profile.steps[0].unknown_phases) == (3000, 0)
@@ -81,9 +81,8 @@ def test_a_brick_round_a_replay_is_not_counted_twice(pretend):
 
 def test_timers_inside_a_capture_record_no_event(pretend):
     machine, _ = pretend()
-    with machine.capturing(), opscope.phase("p", device="cuda"):
-        with opscope.brick("Op", device="cuda"):
-            machine.kernel("a")
+    with machine.capturing(), opscope.phase("p", device="cuda"), opscope.brick("Op", device="cuda"):
+        machine.kernel("a")
     assert machine.calls == []
 
 

@@ -101,7 +101,8 @@ class TwinRun:
     def times_ns(self) -> list[int] | None:
         """For each group. With no plain replay of its own, it takes the device's latest bias."""
         bias_ns = gpu.twin_bias_ns.get(self.end.device) if self._bias_ns is None else self._bias_ns
-        return None if bias_ns is None else unbiased(self.raw_ns, bias_ns)
+        sizes = (group.size for group in self.groups)
+        return None if bias_ns is None else unbiased(self.raw_ns, sizes, bias_ns)
 
 
 class Graph:

@@ -12,6 +12,8 @@ from otel_opscope.timers.sites import DEVICE_BRICK, Origin, brick_site
 
 RESOLUTION_NS = 500
 """Of an event's time. A node is never said to have taken less."""
+PAUSE_NS = 350
+"""Between two nodes of a plain graph: in two H100 recordings, each node added this much idling."""
 
 
 class Reading(NamedTuple):
@@ -44,8 +46,10 @@ def event_bias_ns(twin_ns: Sequence[int], plain_ns: int) -> float:
     return float(max(ordered, default=0))
 
 
-def unbiased(twin_ns: Iterable[int], bias_ns: float) -> list[int]:
-    return [max(RESOLUTION_NS, round(ns - bias_ns)) for ns in twin_ns]
+def unbiased(twin_ns: Iterable[int], nodes: Iterable[int], bias_ns: float) -> list[int]:
+    """The time that each group, of so many nodes, kept the device busy."""
+    groups = zip(twin_ns, nodes, strict=True)
+    return [max(RESOLUTION_NS, round(ns - bias_ns - PAUSE_NS * size)) for ns, size in groups]
 
 
 def busy_ns(readings: Iterable[Reading]) -> int:
