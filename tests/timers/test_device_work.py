@@ -57,3 +57,11 @@ def test_host_time_on_an_accelerator_is_a_thunk(seen, device):
     assert seen.profile.bricks == ()
     timer.record(0.001, clock="device")
     assert (seen.brick("Scan").clock, seen.brick("Scan").flops) == ("device", 5)
+
+
+def test_a_steps_own_gpu_time_may_come_after_it_and_counts_once(seen):
+    with opscope.step("decode") as step:
+        seen.clock.advance(0.010)
+    step.gpu_seconds = 0.004
+    step.gpu_seconds = 0.005
+    assert (seen.profile.steps[0].gap_ns, seen.profile.steps[0].gpu_steps) == (6 * MS, 1)

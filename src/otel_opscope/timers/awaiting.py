@@ -1,5 +1,6 @@
 """Where work waits for a device's answer. A thread of our own asks, so the host never waits."""
 
+import atexit
 import os
 import threading
 import time
@@ -30,12 +31,20 @@ class _Room:
     def clear(self) -> None:
         self.waiting: deque[tuple[Question, float]] = deque()
         self.asking = threading.Lock()
-        self.attended = False
+        self.attended = self.exiting = False
 
 
 _room = _Room()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_room.clear)
+
+
+@atexit.register
+def _stop_attending() -> None:
+    """A thread must not be inside a driver while the process is taken down. `collect` goes on."""
+    _room.exiting = True
+    if _room.asking.acquire(timeout=PATIENCE_SECONDS):
+        _room.asking.release()
 
 
 def ask(question: Question) -> None:
@@ -73,6 +82,8 @@ def _attend() -> None:
         time.sleep(_POLL_SECONDS)
         start_ns = time.thread_time_ns()
         with _room.asking:
+            if _room.exiting:
+                return
             _ask_all(hurried=False)
         with ledger.lock:
             ledger.spend(time.thread_time_ns() - start_ns)

@@ -14,7 +14,6 @@ from otel_opscope.timers.sites import DEVICE_BRICK, KERNEL, Site, named_site
 
 COST_NAMES = ("flops", "bytes", "elements", "bytes_in", "bytes_out")
 NO_COST = (None,) * len(COST_NAMES)
-MAX_HELD_CALLS = 4096
 
 
 class DeviceCall(NamedTuple):

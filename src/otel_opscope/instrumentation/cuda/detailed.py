@@ -79,13 +79,16 @@ class StepTiming(Answer):
             self._load = Load(step.kind, step.sequences, step.context_tokens)
             awaiting.ask(self)
 
+    def settle(self, patient: bool) -> bool:
+        return self._step.is_counted and super().settle(patient)
+
     def abandon(self, reason: str) -> None:
         super().abandon(reason)
         self._step.answered(lost=True)
 
     def count(self, outcome: Outcome, calls: list[DeviceCall], cost_ns: int) -> None:
         step, work = self._step, self._work
-        wall_ns = work.usual_ns or getattr(step, "wall_ns", 0)
+        wall_ns = work.usual_ns or step.wall_ns
         is_known = self.is_whole and outcome.doubtful_ns <= _MOST_IN_DOUBT * wall_ns
         if is_known:
             work.measured_ns = busy_ns(outcome.readings)
@@ -97,7 +100,7 @@ class StepTiming(Answer):
 
     def _answer_phases(self, readings: list[Reading], usual_ns: int) -> None:
         # Each phase is taken to have been slowed as much as its step.
-        scale = min(1.0, usual_ns / max(1, getattr(self._step, "wall_ns", 0)))
+        scale = min(1.0, usual_ns / max(1, self._step.wall_ns))
         for phase, start_ns, end_ns in self.phases:
             gpu_ns = busy_ns(each for each in readings if start_ns <= each.issued_ns < end_ns)
             phase.answer(gpu_ns, round((phase.wall_ns or 0) * scale))

@@ -130,12 +130,14 @@ class Graph:
         self.blueprint = self.twin = None
 
     def prove(self, draws_random_numbers: bool) -> None:
-        """After its first replay. No capture is running, so copies may be made and destroyed."""
-        plan, self.is_proved = self.blueprint, True
+        """After a replay, and not at capture, when no copy may be destroyed."""
         if draws_random_numbers:
             self.refuse("random")
-        elif plan and not gpu.driver.has_only_plain_edges(plan.graph, plan.handles, plan.edges):
-            self.refuse("programmatic_edge")
+        with gpu.lock:
+            if (plan := self.blueprint) and not gpu.capturing:
+                if not gpu.driver.has_only_plain_edges(plan.graph, plan.handles, plan.edges):
+                    self.refuse("programmatic_edge")
+                self.is_proved = True
 
     def twin_for(self, stream: Stream, split_kernels: bool) -> Twin | None:
         """None, with a counted reason, if this replay must be timed whole."""
@@ -152,11 +154,13 @@ class Graph:
         if self.last_run and not self.last_run.is_read():
             ledger.drop("twin", "busy")
             return None
-        if self.twin is None or self.twin.split != split_kernels:
-            self.twin = None
-            self.twin = Twin(self, self.blueprint, stream, split_kernels)
-        twin = self.twin
         with gpu.lock:
+            if gpu.capturing:
+                return None
+            if self.twin is None or self.twin.split != split_kernels:
+                self.twin = None
+                self.twin = Twin(self, self.blueprint, stream, split_kernels)
+            twin = self.twin
             _twins.pop(id(twin), None)
             _twins[id(twin)] = weakref.ref(twin)
         return twin

@@ -9,8 +9,8 @@ from otel_opscope.instrumentation.cuda.detailed import (
     settled_weight,
     timing_of,
 )
-from otel_opscope.instrumentation.cuda.driver import Stream
-from otel_opscope.instrumentation.cuda.graphs import Graph, TwinRun
+from otel_opscope.instrumentation.cuda.driver import Event, Stream
+from otel_opscope.instrumentation.cuda.graphs import Graph, Twin, TwinRun
 from otel_opscope.instrumentation.cuda.readings import Load
 from otel_opscope.instrumentation.cuda.recording import issuing
 from otel_opscope.instrumentation.cuda.state import gpu
@@ -42,7 +42,19 @@ class _Stepless(Answer):
 
 def replay(graph: Graph, original: Callable[[Any], None], owner: Any) -> None:
     """Whatever fails on our side, the graph's work is issued exactly once."""
-    start_ns, step, timing, stream, weight = recorder.now(), open_step(), None, None, 0
+    step = open_step()
+    is_passed_over = step is not None and step.weight == 0 and not step.may_be_planned
+    if step and is_passed_over and graph.is_ready and not graph.needs_plain:
+        step.has_untimed_gpu_work = True
+        original(owner)
+    else:
+        _replay_watched(graph, step, original, owner)
+
+
+def _replay_watched(
+    graph: Graph, step: Step | None, original: Callable[[Any], None], owner: Any
+) -> None:
+    start_ns, timing, stream, weight = recorder.now(), None, None, 0
     with gpu:
         if (weight := _weight(graph, step)) or graph.needs_plain or not graph.is_ready:
             stream = None if gpu.is_capturing else gpu.driver.stream(graph.device)
@@ -115,9 +127,9 @@ def _timing(graph: Graph, step: Step | None, stream: Stream, weight: int) -> Ans
 class _Launch:
     def __init__(self, graph: Graph, stream: Stream, timeline: Timeline | None) -> None:
         self._graph, self._stream, self._timeline = graph, stream, timeline
-        self._twin: Any = None
+        self._twin: Twin | None = None
         self._run: TwinRun | None = None
-        self._start: Any = None
+        self._start: Event | None = None
         self._offset: int | None = None
 
     def prepare(self) -> None:

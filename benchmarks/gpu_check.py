@@ -1,0 +1,100 @@
+"""Runs the GPU tests and benchmark from this source tree, with no network and nothing installed."""
+
+import argparse
+import os
+import re
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+WHEELS = ROOT / ".wheels"
+TEST_SECONDS, ALL_SECONDS = 210, 580
+_PLATFORMS = ("manylinux_2_28", "manylinux_2_17", "manylinux2014")
+_IMPORTS = "msgspec, prometheus_client, rich, tqdm, opentelemetry.exporter.otlp.proto.http"
+
+
+def dependencies() -> list[str]:
+    listed = re.search(
+        r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.S | re.M
+    )
+    return re.findall(r'"([^"]+)"', listed[1])
+
+
+def python(*arguments: str, seconds: float | None = None, **streams: int) -> int:
+    """Its whole process group is ended afterwards, since the benchmark freezes its workers."""
+    command = [sys.executable, *arguments]
+    with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **streams) as child:
+        try:
+            return child.wait(seconds)
+        except subprocess.TimeoutExpired:
+            print(f"Stopped after {seconds:.0f} s", file=sys.stderr)
+            return 1
+        finally:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)
+
+
+def works(source: str) -> bool:
+    return not python("-c", source, stderr=subprocess.DEVNULL)
+
+
+def fetch(version: str) -> int:
+    WHEELS.mkdir(exist_ok=True)
+    (WHEELS / ".gitignore").write_text("*\n")
+    platforms = [f"--platform={each}_x86_64" for each in _PLATFORMS]
+    options = ["-q", "--only-binary=:all:", f"--python-version={version}", f"--dest={WHEELS}"]
+    return python("-m", "pip", "download", *options, *platforms, *dependencies())
+
+
+def prepare(site: str) -> str | None:
+    """What is lacking, if anything."""
+    paths = [str(ROOT / "src"), site, os.environ.get("PYTHONPATH", "")]
+    os.environ.update(PYTHONPATH=os.pathsep.join(filter(None, paths)), PYTHONUNBUFFERED="1")
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if not works(f"import {_IMPORTS}"):
+        options = ["-q", "--no-index", f"--find-links={WHEELS}", f"--target={site}"]
+        if not WHEELS.is_dir() or python("-m", "pip", "install", *options, *dependencies()):
+            version = sysconfig.get_python_version()
+            return f"our dependencies; on a machine with a network, run this with --fetch {version}"
+    if not works("import otel_opscope.timers._recorder"):
+        source = ROOT / "src/otel_opscope/timers/_recorder.c"
+        built = source.with_name("_recorder" + sysconfig.get_config_var("EXT_SUFFIX"))
+        options = ["-O2", "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"]
+        try:
+            subprocess.run(["cc", *options, source, "-o", built], check=True)
+        except (OSError, subprocess.CalledProcessError):
+            print("The C recorder could not be built, so the slower one runs", file=sys.stderr)
+    if not works("import torch; assert torch.cuda.is_available() and torch.version.cuda"):
+        return "torch with an NVIDIA GPU"
+    found = "import importlib.util as u; assert all(map(u.find_spec, %r))"
+    needed = ("transformers", "pytest", "cuda.bindings")
+    return None if works(found % (needed,)) else "transformers, pytest and cuda-bindings"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fetch", metavar="PYTHON", help="only download wheels, for this version")
+    parser.add_argument("--only", choices=("tests", "benchmark"))
+    options, for_benchmark = parser.parse_known_args()
+    if options.fetch:
+        return fetch(options.fetch)
+    deadline, failed = time.monotonic() + ALL_SECONDS, False
+    with tempfile.TemporaryDirectory() as site:
+        if lacking := prepare(site):
+            parser.exit(2, f"this needs {lacking}\n")
+        if options.only != "benchmark":
+            tests = ("-m", "gpu", "-v", "--tb=short", "tests/instrumentation/cuda/test_on_a_gpu.py")
+            failed |= bool(python("-m", "pytest", *tests, seconds=TEST_SECONDS))
+        if options.only != "tests":
+            left = deadline - time.monotonic()
+            failed |= bool(python("-m", "benchmarks.gpu", *for_benchmark, seconds=left))
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
