@@ -65,7 +65,9 @@ class Program:
     def __exit__(self, *exception):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.communicate()
+        self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()
         print(self.stderr[-4000:], file=sys.stderr)
 
     @property

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from otel_opscope.attach import vllm
 from otel_opscope.cli.run import DEFAULT_PORT
 from otel_opscope.cost.peaks import PeakFinder
 from otel_opscope.data.profile import Aggregates, Peaks
@@ -106,6 +107,11 @@ def _libraries() -> Iterator[Finding]:
     for package, text in _LIBRARIES.items():
         if version := _version(package):
             yield Finding("ok", f"{package} {version}", text)
+    if (version := _version("vllm")) and vllm.is_known(version):
+        yield Finding("ok", f"vllm {version}", "its steps, requests, cache and layers are timed")
+    elif version:
+        text = "not a release that we know, so its model is timed as a plain torch module"
+        yield Finding("note", f"vllm {version}", text, f"use {' or '.join(vllm.KNOWN_RELEASES)}")
 
 
 def _peaks(settings: Settings, accelerators: list[str]) -> Iterator[Finding]:
