@@ -47,6 +47,7 @@ def test_a_young_process_and_a_reset_are_shown_whole():
     host.look()
     host.began = host.now
     assert host.look(70) == ("Everything since a reset or restart within the last 70 s", "70")
+    host = Host()
     host.began = host.now
     assert host.look(20) == ("Everything, since it began under a minute ago", "20")
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from otel_opscope.cost.roofline import gap_bottleneck
+from otel_opscope.data.close_up import KeptStep, Part
 from otel_opscope.data.distribution import Distribution
 from otel_opscope.data.profile import Aggregates
 from otel_opscope.data.rows import BrickRow, RegionRow, StepRow, merge_rows
 
-Timed = TypeVar("Timed", bound=RegionRow)
+Timed = TypeVar("Timed", bound=RegionRow | Part | KeptStep)
 GAP = "(gap)"
 # Detailed steps stand for the rest only if their tokens a step are within this share of all steps'.
 _LIKENESS = 0.25

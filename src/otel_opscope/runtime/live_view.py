@@ -35,7 +35,7 @@ class LiveView:
         self._history: deque[tuple[float, Aggregates]] = deque()
         self._answers: dict[bool, str] = {}
         self._costs = deque([0.0], maxlen=2)
-        self._repaid_at = wall_clock()
+        self._began = self._repaid_at = wall_clock()
 
     def json(self, *, recent: bool) -> str:
         """Of the last minute, or of everything. All viewers share one allowance."""
@@ -53,7 +53,10 @@ class LiveView:
         refresh = max(LEAST_REFRESH_SECONDS, min(self._costs) / self._share)
         profile, span = self._read_profile(), "Everything since the start"
         baseline = self._remember(now, profile, longest=2 * MINUTE + 2 * refresh)
-        if recent:
+        # The profile's own age would not do: it stands still once a launcher's child has ended.
+        if recent and now - self._began <= MINUTE and 0 < profile.wall_ns <= MINUTE * 10**9:
+            span = "Everything, since it began under a minute ago"
+        elif recent:
             profile, span = _recent(profile, baseline, now)
         live = {"span": span, "refresh_seconds": refresh, "made_unix_seconds": time.time()}
         return view_json(view(profile) | live)
@@ -76,8 +79,6 @@ class LiveView:
 def _recent(
     profile: Aggregates, baseline: tuple[float, Aggregates] | None, now: float
 ) -> tuple[Aggregates, str]:
-    if 0 < profile.wall_ns <= MINUTE * 10**9:
-        return profile, "Everything, since it began under a minute ago"
     if baseline is None:
         return profile, "Everything for now: the last minute is counted from when a page opens"
     then, earlier = baseline

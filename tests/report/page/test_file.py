@@ -208,6 +208,25 @@ def test_each_source_has_the_sections_that_it_has_data_for(show, sample, heading
     assert not re.search(r"NaN|undefined|null|Infinity", page.locator("main").inner_text())
 
 
+def test_a_long_table_sorts_all_of_its_rows_and_shows_the_rest_when_asked(show, rows):
+    for n in range(150):
+        opscope.brick(f"Op{n}").record((n + 1) * 1e-3)
+    page = show(profile_json(opscope.snapshot()))
+    assert [row[0] for row in rows(page, ".bricks")] == [f"Op{149 - n}" for n in range(100)]
+    page.get_by_role("button", name="brick", exact=True).click()
+    assert rows(page, ".bricks")[0][0] == "Op0"
+    page.get_by_role("button", name="Show all 150").click()
+    assert [row[0] for row in rows(page, ".bricks")] == [f"Op{n}" for n in range(150)]
+
+
+@pytest.mark.parametrize("peak", [1e-300, 1e70])
+def test_an_absurd_peak_leaves_the_points_without_a_roof(show, saved, peak):
+    profile = json.loads(saved)
+    profile["peaks"][0]["bytes_per_second"] = peak
+    page = show(profile)
+    assert (page.locator(".point").count(), page.locator(".roof").count()) == (4, 0)
+
+
 def test_an_empty_profile_says_so(show):
     page = show(profile_json(opscope.snapshot()))
     assert page.locator("h1").inner_text() == "Nothing has been timed."

@@ -14,7 +14,7 @@ from otel_opscope.data.rows import BrickRow
 from otel_opscope.report.layout import scaled
 
 MAX_POINTS, _MAX_ROOFS, _MAX_TICKS = 250, 4, 8
-_MARGIN = 1.4
+_MARGIN, _MAX_PEAK = 1.4, 1e30
 _DRAWN = ("g", "path", "text", "circle")
 _LAYERS = ("plot", "plot overlay")
 Roof = tuple[float, float]
@@ -55,8 +55,9 @@ def _roofs(profile: Aggregates, rows: list[BrickRow]) -> dict[Roof, list[str]]:
     used = [peaks for peaks in profile.peaks if peaks.dtype in ranks] or profile.peaks
     roofs: dict[Roof, list[str]] = {}
     for peaks in sorted(used, key=lambda each: ranks.get(each.dtype, 0)):
-        if peaks.flops_per_second and peaks.bytes_per_second:
-            names = roofs.setdefault((peaks.flops_per_second, peaks.bytes_per_second), [])
+        roof = peaks.flops_per_second or 0, peaks.bytes_per_second or 0
+        if all(1 <= peak <= _MAX_PEAK for peak in roof):  # beyond these, a float holds no axis
+            names = roofs.setdefault(roof, [])
             names += [peaks.dtype] if peaks.dtype and peaks.dtype not in names else []
     return dict(list(roofs.items())[:_MAX_ROOFS])
 

@@ -1,29 +1,25 @@
 """Everything that the page shows, as plain data. Amounts are for one token, or else one step."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
-from otel_opscope.data.close_up import CloseUp, KeptStep, Part
+from otel_opscope.data.close_up import CloseUp
 from otel_opscope.data.profile import Aggregates
 from otel_opscope.report import text
 from otel_opscope.report.advice import advise, gain_text
 from otel_opscope.report.layout import Table, printable
-from otel_opscope.report.losses import Loss, Section, sections
+from otel_opscope.report.losses import Loss, Section, by_scope, sections
 from otel_opscope.report.page.formulas import FORMULAS
 from otel_opscope.report.page.roofline import roofline
 from otel_opscope.report.pgo import pgo_tables, pgo_verdict
 from otel_opscope.report.steps import gpu_coverage, section_verdict
-
-Scoped = TypeVar("Scoped", Part, KeptStep)
 
 
 def view(profile: Aggregates) -> dict[str, Any]:
     if pgo := profile.pgo:
         return _whole(pgo_verdict(pgo), pgo_tables(pgo))
     found, close_up = sections(profile), profile.close_up
-    layers, shapes = _by_scope(close_up.layers), _by_scope(close_up.shapes)
-    steps = _by_scope(close_up.steps)
+    layers, shapes = by_scope(close_up.layers), by_scope(close_up.shapes)
+    steps = by_scope(close_up.steps)
     sampled = {(row.model, row.step) for row in (*profile.bricks, *profile.thunks) if row.sampled}
     shown = []
     for section in found:
@@ -42,13 +38,6 @@ def view(profile: Aggregates) -> dict[str, Any]:
 def _whole(verdict: str, tables: list[Table]) -> dict[str, Any]:
     filled = [each._asdict() for each in tables if each.rows]
     return {"verdict": verdict, "tables": filled, "sections": [], "roofline": None, "notes": []}
-
-
-def _by_scope(rows: Iterable[Scoped]) -> dict[tuple[str, str], list[Scoped]]:
-    grouped: dict[tuple[str, str], list[Scoped]] = defaultdict(list)
-    for row in rows:
-        grouped[row.model, row.step].append(row)
-    return grouped
 
 
 def _section(

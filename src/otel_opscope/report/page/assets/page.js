@@ -99,7 +99,8 @@ async function refresh() {
   live.lost = !answer?.sections;
   if (!live.lost) figures = answer;
   live.timer = setTimeout(refresh, 1000 * (live.lost ? RETRY_SECONDS : figures.refresh_seconds));
-  draw();
+  const isChoosing = CSS.supports("selector(:open)") && document.querySelector("select:open");
+  if (!isChoosing) draw();
 }
 
 draw();

@@ -2,6 +2,7 @@
 // Text only ever enters the page as a text node.
 
 const ABSENT = "–";
+const FIRST_ROWS = 100;
 const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
 const PREFIXES = [[1e18, "E"], [1e15, "P"], [1e12, "T"], [1e9, "G"], [1e6, "M"], [1e3, "k"]];
 const TIME_UNITS = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"]];
@@ -102,6 +103,7 @@ function table(key, columns, rows, { by = null, more = () => null } = {}) {
   const sort = state.sorts.get(key) ?? { by, falling: true };
   const sorted = columns.find((column) => column.value && column.title === sort.by);
   const ordered = sorted ? [...rows].sort(comparing(sorted.value, sort.falling)) : rows;
+  const shown = state.open.has(key) ? ordered : ordered.slice(0, FIRST_ROWS);
   const side = (column) => (column.left ? "left" : null);
 
   function heading(column) {
@@ -117,8 +119,9 @@ function table(key, columns, rows, { by = null, more = () => null } = {}) {
     more(row),
   ];
   const head = html("thead", {}, html("tr", {}, columns.map(heading)));
-  const whole = html("table", {}, head, html("tbody", {}, ordered.map(line)));
-  return html("div", { class: "scroll", "data-key": key }, whole);
+  const whole = html("table", {}, head, html("tbody", {}, shown.map(line)));
+  const showAll = button(keyOf(key, "all"), { class: "all", onclick: () => draw(state.open.add(key)) }, `Show all ${WHOLE.format(rows.length)}`);
+  return html("div", { class: "scroll", "data-key": key }, whole, shown.length < rows.length && showAll);
 }
 
 const BY_NAME = new Intl.Collator("en", { numeric: true });

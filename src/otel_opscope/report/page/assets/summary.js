@@ -48,7 +48,7 @@ function speedCard(section) {
     ),
     share != null && meter(share, "tone-accent"),
     share != null
-      ? note(`${percent(share)} of the speed with every brick at its floor. `, share > 1 && above)
+      ? note(`${percent(share)} of the speed with each brick at its floor. Time with no floor counts in full. `, share > 1 && above)
       : note("What the hardware allows is unknown: that takes bricks with a cost, and peaks."),
     section.remarks.map((each) => note(each)),
   );

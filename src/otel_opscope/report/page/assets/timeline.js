@@ -46,7 +46,7 @@ function timelineCard(section) {
       "div",
       { class: "legend" },
       legend,
-      steps.length > 1 && [html("span", {}, swatch("tone-blank"), "in no brick"), html("span", {}, "• has its calls")],
+      steps.length > 1 && [html("span", {}, swatch("tone-blank"), "no brick timed"), html("span", {}, "• has its calls")],
     ),
     stepDetail(chosen),
   );
