@@ -94,6 +94,7 @@ def test_a_saved_close_up_loads_as_it_was():
         ([], "close_up must be an object"),
         ({"steps": {}}, "close_up.steps must be a list"),
         ({"waste": [["m"]]}, "close_up.waste[0] must be a list of model, what"),
+        ({"shapes": [part("a")._replace(clock="gpu")]}, "close_up.shapes[0].clock must be one of"),
         ({"layers": [part("a", -1)]}, "close_up.layers[0].calls must be a whole number"),
         (
             {"steps": [KeptStep("m", "s", 1, 1, bars=(BAR._replace(name=3),))]},

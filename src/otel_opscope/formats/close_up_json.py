@@ -6,6 +6,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from otel_opscope.data.close_up import CloseUp
 from otel_opscope.data.quick_json import quick_json
+from otel_opscope.data.vocabulary import CLOCKS
 
 CheckValue = Callable[[Any, Any, str], Any]
 _hints = cache(get_type_hints)
@@ -43,4 +44,6 @@ def _rows(hint: Any, rows: object, where: str, check: CheckValue) -> tuple[Any, 
         except ValueError as error:
             raise ValueError(f"{where}[{number}].{error}") from None
         found.append(kind._make(values))
+        if getattr(found[-1], "clock", CLOCKS[0]) not in CLOCKS:
+            raise ValueError(f"{where}[{number}].clock must be one of {', '.join(CLOCKS)}")
     return tuple(found)
