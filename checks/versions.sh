@@ -14,8 +14,19 @@ declared() {
 }
 pins=$VIRTUAL_ENV/pins.txt
 touch "$pins"
+left_out=()
 if [[ $1 == oldest ]]; then # only what we declare; the tests' own tools may be of any version
   uv pip compile --quiet --resolution lowest-direct --extra demo pyproject.toml | declared >"$pins"
+  left_out=(
+    # Even uninstrumented, the model's last bit changes when compiled, or nothing is compiled.
+    'test_compiled.py::test_a_compiled_model_compiles_once_and_its_steps_count[<lambda>'
+    'test_compiled.py::test_a_compiled_model_compiles_once_and_its_steps_count[stack-in_place'
+    # transformers itself refuses the meta device, and chunked prefill.
+    'test_roles.py::test_off_the_cpu_host_time_is_thunks_and_never_bricks'
+    'test_tokens.py::test_other_ways_to_generate_give_the_same_counts[options0]'
+    # T5's attention has no FLOPs there.
+    'test_roles.py::test_modules_are_named_for_their_role[t5'
+  )
 fi
 uv pip install --quiet --constraints "$pins" --reinstall-package otel-opscope '.[dev]'
 uv pip freeze --quiet | declared
@@ -23,4 +34,4 @@ uv pip freeze --quiet | declared
 export PATH=$VIRTUAL_ENV/bin:$PATH
 python --version
 python -c 'import otel_opscope.timers._recorder'
-python -m pytest "${@:3}"
+python -m pytest "${left_out[@]/#/--deselect=tests/instrumentation/}" "${@:3}"
