@@ -77,9 +77,12 @@ def abandon_a_stream(port):
 def test_answers_are_the_same_and_tokens_equal_their_usage(tmp_path, plain_texts, wrapper, options):
     port = free_port()
     command = [*wrapper, *serve_command(port, *options)]
+    more = {"OPSCOPE_TRACE_EVERY": "4"} if wrapper else {}
     with (
         Receiver() as receiver,
-        Launched(tmp_path, command, preparation=cap_memory, **receiver.environment) as server,
+        Launched(
+            tmp_path, command, preparation=cap_memory, **receiver.environment, **more
+        ) as server,
     ):
         texts, usage = converse(server, port)
         assert texts == plain_texts

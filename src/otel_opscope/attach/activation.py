@@ -5,8 +5,8 @@ import os
 import sys
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
 
+from otel_opscope.attach.bootstrap.opscope_adapters import ADAPTERS
 from otel_opscope.attach.bootstrap.opscope_import_hooks import ImportHooks
 from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.runtime.process import process
@@ -14,24 +14,9 @@ from otel_opscope.runtime.settings import _flag as is_on
 
 VARIABLE = "OPSCOPE_ATTACH"
 
-
-class Adapter(NamedTuple):
-    after: str
-    """The module whose import calls for it."""
-    module: str
-    """Ours. Its `adapt(undo)` changes the library, and notes how to change it back."""
-
-
-_DISCOVERY = "otel_opscope.instrumentation.discovery"
-ADAPTERS = (
-    Adapter("torch", _DISCOVERY),
-    Adapter("transformers.generation.utils", "otel_opscope.attach.transformers_generate"),
-    Adapter("transformers.cli.serving.model_manager", "otel_opscope.attach.transformers_serve"),
-    Adapter("sentence_transformers", "otel_opscope.attach.sentence_transformers"),
-)
-
 _hooks = ImportHooks()
 _active: list[ExitStack] = []  # at most one; closing it undoes the adapters
+_adapted: set[str] = set()
 _servers: set[str] = set()
 
 
@@ -48,15 +33,23 @@ def activate() -> None:
         _active.append(ExitStack())
         process.attach()
         if not _servers:
-            for adapter in ADAPTERS:
-                _hooks.after(adapter.after, partial(_adapt, adapter))
+            for library in ADAPTERS:
+                _hooks.after(library, partial(adapt_to, library))
+
+
+def adapt_to(library: str) -> None:
+    """It has been imported. Idempotent, and never raises."""
+    with guarded:
+        if _active and not _servers and library in ADAPTERS.keys() - _adapted:
+            _adapted.add(library)
+            importlib.import_module(ADAPTERS[library]).adapt(_active[0])
 
 
 def deactivate() -> None:
     """Finds no more models, and lets go of those that it found."""
     _stop_finding()
     _active.clear()
-    if discovery := sys.modules.get(_DISCOVERY):
+    if discovery := sys.modules.get(ADAPTERS["torch"]):
         discovery.forget_found()
 
 
@@ -69,10 +62,6 @@ def leave_models_to(server: str) -> None:
 
 def _stop_finding() -> None:
     _hooks.clear()
+    _adapted.clear()
     for undo in _active:
         undo.close()
-
-
-def _adapt(adapter: Adapter) -> None:
-    with guarded:
-        importlib.import_module(adapter.module).adapt(_active[0])

@@ -18,8 +18,12 @@ class ImportHooks:
         self._finding: set[str] = set()
 
     def after(self, name: str, callback: Callable[[], None]) -> None:
-        """`callback` must not raise. It is called at once if the module is there already."""
-        if sys.modules.get(name) is not None:
+        """`callback` must not raise. If the module is there already, it is called at once.
+
+        It is not called for a module that is halfway through its import now.
+        """
+        module = sys.modules.get(name)
+        if module and not getattr(module.__spec__, "_initializing", False):
             callback()
             return
         self._waiting[name] = callback

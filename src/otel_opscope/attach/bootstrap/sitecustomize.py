@@ -8,24 +8,26 @@ import os
 import sys
 
 
-def _activate() -> None:
+def _imported(name: str) -> None:
     try:
-        from otel_opscope.attach.activation import activate
+        from otel_opscope.attach import activation
     except Exception as error:
-        if sys.stderr:
+        if name == "torch" and sys.stderr:
             sys.stderr.write(
                 f"opscope: {sys.executable} is not instrumented: {error}. "
                 "Install otel-opscope for that Python.\n"
             )
     else:
-        activate()
+        activation.activate()
+        activation.adapt_to(name)
 
 
 def _bootstrap() -> None:
     if sys.version_info >= (3, 10):  # noqa: UP036 (any Python in the tree gets here)
         hooks = __import__("opscope_import_hooks").ImportHooks()
-        hooks.after("torch", _activate)
-        hooks.after("otel_opscope", _activate)
+        # All are awaited from the start, since one may be imported inside another.
+        for name in ("otel_opscope", *__import__("opscope_adapters").ADAPTERS):
+            hooks.after(name, lambda name=name: _imported(name))
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [each for each in sys.path if os.path.abspath(each) != here]
     ours = sys.modules.pop(__name__)
