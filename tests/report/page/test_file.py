@@ -11,6 +11,7 @@ from formats.torch_trace.traces import H100, mark, product, text_of
 import otel_opscope as opscope
 from otel_opscope.cli.demo import DEFAULT_MODEL
 from otel_opscope.formats.profile_json import profile_json
+from otel_opscope.report.layout import significant
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!-- \"'{0}${x}\u2028名"
 TRACE = text_of(
@@ -81,6 +82,12 @@ def test_points_and_numbers_match_the_json(show, saved, rows, cells):
     assert page.locator(".figures b").all_inner_texts() == ["90.9", "294"]
     assert page.locator(".categories li b").all_inner_texts() == ["54.5%", "27.3%", "18.2%"]
     assert page.locator(".gain").all_inner_texts() == ["Saves at most 5.98 ms a token (54.4%)"]
+
+
+def test_numbers_round_as_in_the_text_report(show, saved):
+    values = [0, 0.03125, 0.125, -0.125, 0.375, 2.675, 9.996, 10.25, 10.75, 100.5, 101.5, 12345.6]
+    shown = show(saved).evaluate("values => values.map(significant)", values)
+    assert shown == [significant(value) for value in values]
 
 
 def test_points_are_labelled_and_hoverable_with_prefill_apart(show, saved):

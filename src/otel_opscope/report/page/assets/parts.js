@@ -3,16 +3,23 @@
 
 const ABSENT = "–";
 const FIRST_ROWS = 100;
-const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
+const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0, roundingMode: "halfEven" });
 const PREFIXES = [[1e18, "E"], [1e15, "P"], [1e12, "T"], [1e9, "G"], [1e6, "M"], [1e3, "k"]];
 const TIME_UNITS = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"]];
+
+// An exact half goes to the even digit, as in Python.
+function fixed(value, digits) {
+  const isHalf = Math.abs(value * 2 ** (digits + 1)) % 2 === 1;
+  const text = value.toFixed(digits);
+  return isHalf && text.at(-1) % 2 ? value.toFixed(digits + 1).slice(0, -1) : text;
+}
 
 function significant(value) {
   if (value == null) return ABSENT;
   const size = Math.abs(value);
   if (size >= 99.95 || !size) return WHOLE.format(value);
-  if (size < 0.0995) return value.toFixed(Math.min(100, 1 - Math.floor(Math.log10(size))));
-  return value.toFixed(size >= 9.995 ? 1 : 2);
+  if (size < 0.0995) return fixed(value, Math.min(99, 1 - Math.floor(Math.log10(size))));
+  return fixed(value, size >= 9.995 ? 1 : 2);
 }
 
 function scaled(value, unit = "") {
@@ -27,7 +34,7 @@ function duration(ns) {
   return `${significant(ns / size)} ${unit}`;
 }
 
-const percent = (fraction) => (fraction == null ? ABSENT : `${(100 * fraction).toFixed(1)}%`);
+const percent = (fraction) => (fraction == null ? ABSENT : `${fixed(100 * fraction, 1)}%`);
 const ratio = (part, whole) => (part == null || !whole ? null : part / whole);
 const sum = (items, of) => items.reduce((total, item) => total + (of(item) ?? 0), 0);
 const most = (items, of) => items.reduce((top, item) => Math.max(top, of(item) ?? 0), 0);
