@@ -114,6 +114,7 @@ def main() -> None:
     with _sink() as endpoint:
         os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = endpoint
         os.environ["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
+        os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler announces every start and stop
         os.environ["OTEL_METRIC_EXPORT_INTERVAL"] = "15000"
         with closing(Worker()) as plain, closing(Worker()) as ours, closing(Worker()) as peer:
             for finding, verdict in rows(plain, ours, peer, options.seconds, options.graphs):

@@ -47,7 +47,7 @@ class Machine:
         self.free_ns = {}
         self.ran, self.calls, self.failing = [], [], set()
         self.capture = None
-        self.offset = 0
+        self.offset, self.plays = 0, "meta"
         self.graphs, self.runnables, self.events, self.names = {}, {}, {}, {}
         self.ids = itertools.count(1)
         self._serving = threading.get_ident()
@@ -129,7 +129,7 @@ class Machine:
                 return (end.ns - self.ns) / 1e6
 
         def current_stream(device):
-            index = device if isinstance(device, int) else torch.device(device or "cuda").index
+            index = device if isinstance(device, int | None) else torch.device(device).index
             index = machine.device if index is None else index
             return SimpleNamespace(device_index=index, cuda_stream=machine.streams[index])
 
@@ -153,7 +153,7 @@ class Machine:
         return SimpleNamespace(
             cuda=cuda,
             version=SimpleNamespace(cuda="13.0"),
-            device=lambda name: torch.device(str(name).replace("meta", "cuda")),
+            device=lambda name: torch.device(str(name).replace(machine.plays, "cuda")),
         )
 
     def graph_class(machine):
@@ -208,7 +208,12 @@ class Ops(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
         made = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
-        if made and made[0].is_meta and not op.is_view and "view" not in op.__name__:
+        if (
+            made
+            and made[0].device.type == self._machine.plays
+            and not op.is_view
+            and "view" not in op.__name__
+        ):
             is_product = op is torch.ops.aten.mm.default
             ns = args[0].numel() * args[1].shape[1] // 4 if is_product else SMALL_NS
             self._machine.kernel(op.overloadpacket.__name__, ns)

@@ -1,10 +1,11 @@
 import pytest
 import torch
 from instrumentation.cuda.scenes import answered, device_bricks, drops, llama, tokens
-from tiny_models import HIDDEN, LAYERS, WIDTH
+from tiny_models import HIDDEN, LAYERS, WIDTH, exactly, ids, tiny
 from torch import nn
 
 import otel_opscope as opscope
+from otel_opscope.instrumentation.passes import Pass
 
 GATE_NS = 8 * HIDDEN * WIDTH / 4
 
@@ -142,3 +143,36 @@ def test_a_phase_round_a_detailed_model_has_its_busy_time(pretend):
     (phase,) = answered(machine).phases
     assert (phase.count, phase.gpu.count, phase.gpu.total_ns) == (3, 1, 8192)
     assert phase.gap.total_ns == 20_000 - 8192
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_generation_gives_the_same_tokens_and_follows_the_context(pretend, monkeypatch, compiled):
+    """Tokens need values, so here the CPU plays the GPU."""
+    model, prompt = tiny(num_hidden_layers=1), ids(2, 5)
+
+    def generated():
+        torch.manual_seed(0)
+        options = {"cache_implementation": "static", "do_sample": True, "disable_compile": True}
+        return model.generate(prompt, **options, **exactly(9))
+
+    expected = generated()
+    machine, _ = pretend(device_timing="full")
+    machine.plays, begin = "cpu", Pass.begin
+    monkeypatch.setattr(
+        Pass,
+        "begin",
+        lambda self, kind, rows, context, _, __, *rest: begin(
+            self, kind, rows, context, False, compiled, *rest
+        ),
+    )
+    opscope.instrument(model)
+    assert torch.equal(generated(), expected)
+    profile = answered(machine)
+    bricks = device_bricks(profile, "decode")
+    assert bricks["GateProjection"].total_ns / bricks["GateProjection"].count == GATE_NS / 4
+    assert bricks["Sampling"].count == bricks["LmHead"].count == bricks["FusedAttention"].count
+    (row,) = (each for each in profile.steps if each.step == "decode")
+    assert row.gap_ns > 0
+    # Each timed step stands for itself and the step before, whose context was a token shorter.
+    each_key = 4 * HIDDEN
+    assert bricks["FusedAttention"].flops == pytest.approx(each_key * row.context_tokens, rel=0.2)

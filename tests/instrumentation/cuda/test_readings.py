@@ -65,6 +65,8 @@ def test_attention_grows_with_the_context_up_to_the_caches_size():
     cost = growing(tensor(1, 8, 1, 32), tensor(1, 2, 512, 32), tensor(1, 2, 512, 32))
     assert cost.at("decode", 1, 101) == (103_424, 2 * 2 * 32 * (8 + 2 * 101), None)
     assert cost.at("decode", 1, 9999).flops == 4 * 32 * 8 * 512
+    folded = growing(tensor(1, 2, 4, 32), *[tensor(1, 2, 512, 32)] * 2, tensor(1, 1, 1, 512))
+    assert folded == cost
     packed = growing(*[tensor(1, 8, 5, 32)] * 3)
     assert (packed.at("decode", 5, 101).flops, packed.at("mixed", 5, 101)) == (103_424, None)
     assert growing(*[tensor(2, 8, 5, 32)] * 3) is None

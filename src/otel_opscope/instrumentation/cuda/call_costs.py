@@ -37,8 +37,8 @@ def function_marked(
         # Each of them takes the query, key and value as its first tensors, and then the mask.
         tensors = [each for each in args if isinstance(each, Tensor)]
         tensors += [kwargs[name] for name in ("query", "key", "value") if name in kwargs]
-        is_masked = len(tensors) > 3 or any(kwargs.get(name) is not None for name in _MASKS)
-        if cost and not is_masked:
+        tensors += [kwargs[name] for name in _MASKS if kwargs.get(name) is not None]
+        if cost and len(tensors) <= 3:
             return cost(None, args, kwargs, result)
         attends_to_itself = use == "sdpa" or bool(args and getattr(args[0], "is_causal", False))
         return _growing(tensors, use, groups_by_width) if attends_to_itself else None
@@ -50,6 +50,8 @@ def _growing(tensors: list[Tensor], use: Use, groups: Mapping[int, int]) -> Grow
     if len(tensors) < 3 or None in (shapes := [describe(each) for each in tensors[:3]]):
         return None
     query, key, value = shapes
-    found = growing(query, key, value, repeats_of(query, key, groups) if use == "sdpa" else 1)
+    mask = describe(tensors[3]) if len(tensors) > 3 and isinstance(tensors[3], Tensor) else None
+    repeats = repeats_of(query, key, groups) if use == "sdpa" else 1
+    found = growing(query, key, value, mask, repeats)
     # With a paged cache, the keys that it is given are only the new ones.
     return found._replace(room=None) if found and use == "attention" else found

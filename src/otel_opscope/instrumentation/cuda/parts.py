@@ -42,11 +42,15 @@ class Part:
     cost: Cost | Growing | None = None
 
 
-def growing(query: Tensor, key: Tensor, value: Tensor, repeats: int = 1) -> Growing | None:
-    """For shapes (batch, heads, tokens, size). None unless each sequence has one query."""
+def growing(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, repeats: int = 1
+) -> Growing | None:
+    """For shapes (batch, heads, tokens, size). None unless a sequence's queries see alike."""
     if not len(query.dims) == len(key.dims) == len(value.dims) == 4:
         return None
     batch, heads, queries, size = query.dims
+    if mask and mask.dims[-2:-1] == [1]:  # as when a group of heads is passed as several queries
+        heads, queries = heads * queries, 1
 
     def cost(tokens: int, query_rows: int) -> Cost:
         return formulas.attention(
@@ -101,9 +105,9 @@ def op_part(name: str, operands: Operands, groups_by_width: Mapping[int, int]) -
     try:
         if name == "aten::linear":  # under inference mode it is not taken apart
             cost = _linear(operands)
-        elif rule.brick == "FusedAttention" and rule.formula and any(map(operands.has, (3, 5))):
+        elif rule.brick == "FusedAttention" and rule.formula and (masks := operands.tensors(3, 5)):
             query, key, value = map(operands.tensor, range(3))
-            cost = growing(query, key, value, repeats_of(query, key, groups_by_width))
+            cost = growing(query, key, value, masks[0], repeats_of(query, key, groups_by_width))
         elif rule.formula:
             cost = rule.formula(operands)
     except Unknown:

@@ -1,7 +1,8 @@
 """Tells a capture or a timeline which part is issuing work, from module calls and from ops."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from math import prod
 from typing import Any, NamedTuple
@@ -88,19 +89,23 @@ class Recording:
             if _get_current_dispatch_mode() is ops:
                 ops.__exit__(None, None, None)
 
-    def _switch(self, device: Any) -> None:
-        if not self.is_mine:
-            return
+    @contextmanager
+    def own_time(self) -> Iterator[None]:
+        """Counts as overhead, and not as the host's time to issue an op."""
         # A call of weight 0 is never counted, but is taken out of the thunk that holds it.
         outside = recorder.current_step.set(None)
         ours = _OURS._begin(0)
         recorder.current_step.reset(outside)
         try:
-            with gpu:
-                self.cut(device)
+            yield
         finally:
             ours.end()
             self.spent_ns += ours.end_ns - ours.start_ns
+
+    def _switch(self, device: Any) -> None:
+        if self.is_mine:
+            with self.own_time(), gpu:
+                self.cut(device)
 
 
 class Marked:
@@ -126,12 +131,10 @@ class Marked:
             result = self._target(*args, **kwargs)
         finally:
             recording.leave(part)
-        start_ns = recorder.now()
-        with guarded:
+        with recording.own_time(), guarded:
             if (output := next(tensors_in(result), None)) is not None and not output.is_nested:
                 part.dtype = output.dtype
                 part.cost = self._cost and self._cost(self._subject, args, kwargs, result)
-        recording.spent_ns += recorder.now() - start_ns
         return result
 
 
@@ -151,10 +154,8 @@ class _OpWatcher(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recording, part, kwargs = self.recording, None, kwargs or {}
         if recording is not None and recording.is_mine and hasattr(op, "_schema"):
-            start_ns = recorder.now()
-            with guarded:
+            with recording.own_time(), guarded:
                 part = self._part(recording, op, args, kwargs)
-            recording.spent_ns += recorder.now() - start_ns
         if recording is None or part is None:
             return op(*args, **kwargs)
         first = next(tensors_in(args), None)

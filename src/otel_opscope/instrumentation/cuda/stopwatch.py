@@ -25,6 +25,8 @@ def start_brick(site: Site) -> Any:
     """Something to `stop` with the timer that has its costs; None if it is only a thunk."""
     if gpu.level != "off":
         with gpu:
+            if not _exists(site.device):
+                return None
             if (recording := open_recording()) and recording.takes_bricks:
                 return _BrickAsPart(recording, site)
             # Inside an instrumented model, it is timed only when the model is.
@@ -38,16 +40,18 @@ def start_brick(site: Site) -> Any:
 def start_phase(device: str) -> Any:
     if gpu.level != "off":
         with gpu:
-            return (stream := _stream(device)) and _Phase(stream)
+            if _exists(device) and (stream := _stream(device)):
+                return _Phase(stream)
     return None
 
 
 def _stream(device: str) -> Stream | None:
     cuda.start()  # our thread must know of captures before it asks about events
-    index = device.partition(":")[2]
-    if index and not (index.isdecimal() and int(index) < gpu.driver.device_count()):
-        return None
-    return None if gpu.is_capturing else gpu.driver.stream(int(index) if index else None)
+    return None if gpu.is_capturing else gpu.driver.stream(device)
+
+
+def _exists(device: str) -> bool:
+    return device == "cuda" or device in map("cuda:{}".format, range(gpu.driver.device_count()))
 
 
 class _BrickAsPart:
