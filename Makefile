@@ -3,13 +3,26 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard src/otel_opscope/timers/*.[ch])
 
-.PHONY: help demo test lint bench
+OLDEST ?= 3.10
+NEWEST ?= 3.15
+
+.PHONY: help demo stack test lint bench bench-gpu dashboards screenshot
+.PHONY: sanitize fuzz test-install test-versions test-vllm
 
 help:
-	@echo "make demo    run a real model, and show where its time goes (options: ARGS='--batch 4')"
-	@echo "make test    run the tests, the timers' with both recorders"
-	@echo "make lint    run ruff, mypy and the import contracts"
-	@echo "make bench   measure each speed target against its peer (some: ARGS='timers')"
+	@echo "make demo           run a real model, and show where its time goes (ARGS='--batch 4')"
+	@echo "make stack          run the Collector, Prometheus, Alertmanager and Jaeger without Docker"
+	@echo "make test           run the tests, the timers' with both recorders"
+	@echo "make lint           run ruff, mypy and the import contracts"
+	@echo "make bench          measure each speed target against its peer (some: ARGS='timers')"
+	@echo "make bench-gpu      run the GPU tests and benchmark, without the network"
+	@echo "make dashboards     write grafana/dashboards from grafana/generate"
+	@echo "make screenshot     redraw docs/page.png from a real run"
+	@echo "make sanitize       test the C recorder under AddressSanitizer and UBSan"
+	@echo "make fuzz           fuzz each reader"
+	@echo "make test-install   install a wheel, an sdist and a git URL, and run the demo from each"
+	@echo "make test-versions  test the oldest and newest Python and libraries"
+	@echo "make test-vllm      test the plugin on vLLM's own classes, in an environment of its own"
 
 demo: $(VENV)/.demo
 	@$(BIN)/opscope demo $(ARGS)
@@ -26,6 +39,40 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu:
+	@$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
+
+stack: $(VENV)/.dev
+	@$(BIN)/python -m collector.local $(ARGS)
+
+dashboards: $(VENV)/.dev
+	$(BIN)/python -m grafana.generate $(ARGS)
+
+screenshot: $(VENV)/.dev
+	$(BIN)/python -m docs.screenshot
+
+sanitize: $(VENV)/.dev
+	checks/sanitize.sh $(BIN)/python $(ARGS)
+
+fuzz: $(VENV)/.dev
+	@$(BIN)/pip install --quiet --disable-pip-version-check atheris
+	$(BIN)/python -m fuzz $(ARGS)
+
+test-install: $(VENV)/.dev
+	$(BIN)/python -m pytest checks $(ARGS)
+
+test-versions: $(VENV)/.dev
+	PATH=$(abspath $(BIN)):$$PATH checks/versions.sh oldest $(OLDEST) $(ARGS)
+	PATH=$(abspath $(BIN)):$$PATH checks/versions.sh newest $(NEWEST) $(ARGS)
+
+test-vllm: .venv-vllm/.ready
+	.venv-vllm/bin/python -m pytest tests/vllm $(ARGS)
+
+.venv-vllm/.ready: $(SOURCES)
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet 'vllm==0.35.*' pytest pytest-timeout --editable .
+	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Python 3.10 or later is needed: make PYTHON=...")'

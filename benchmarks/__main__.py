@@ -5,7 +5,7 @@ import sys
 
 NAMES = (
     *("timers", "importing", "attribution", "generation", "torch_trace"),
-    *("diff", "page", "top", "load", "stall", "soak"),
+    *("diff", "page", "top", "load", "stall", "fleet", "soak"),
 )
 
 chosen = sys.argv[1:] or NAMES

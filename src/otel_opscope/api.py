@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from otel_opscope.data.vocabulary import as_label
 from otel_opscope.results import Profile, TakenStep, read_profile_from
-from otel_opscope.runtime.process import process
+from otel_opscope.runtime.process import prepare_to_serve, process
 from otel_opscope.runtime.settings import read_options, read_settings
-from otel_opscope.timers.backend import warn_if_unbuilt
-from otel_opscope.timers.finalizing import guard_exit
+from otel_opscope.timers import awaiting
 from otel_opscope.timers.ledger import ledger
 from otel_opscope.timers.reading import read_profile
 from otel_opscope.timers.step_records import step_record, unix_offset_ns
@@ -31,8 +30,6 @@ def start(
     from otel_opscope.runtime.exporters import Destinations
 
     process.start(Destinations(tracer_provider, registry), read_settings(settings))
-    if ledger.enabled:
-        _prepare_to_serve()
 
 
 def flush(timeout: float = 5.0) -> bool:
@@ -51,6 +48,7 @@ def shutdown() -> None:
 
 def snapshot() -> Profile:
     """Everything timed since the last `reset()`."""
+    awaiting.collect()
     return Profile(**vars(read_profile()))
 
 
@@ -79,7 +77,7 @@ def instrument(model: Model, name: str | None = None) -> Model:
     instrumentation.require_module(model)
     name = None if name is None else as_label(name, "name", required=True)
     if ledger.enabled:
-        _prepare_to_serve()
+        prepare_to_serve()
         instrumentation.instrument(model, name)
     return model
 
@@ -90,9 +88,3 @@ def uninstrument(model: object) -> None:
 
     instrumentation.require_module(model)
     instrumentation.uninstrument(model)
-
-
-def _prepare_to_serve() -> None:
-    """Importing and timing do neither, since they must start nothing and print nothing."""
-    warn_if_unbuilt()
-    guard_exit()

@@ -13,7 +13,7 @@ PARTS = ("waiting", "prefill", "decode", "other_prefill")
 
 
 def manager_for(model, *, samples=1, **sizes):
-    sizes = {"num_blocks": 32, "block_size": 16, "max_batch_tokens": 32, **sizes}
+    sizes = {"num_blocks": 32, "page_size": 16, "max_batch_tokens": 32, **sizes}
     sampling = {"do_sample": samples > 1, "num_return_sequences": samples}
     return model.init_continuous_batching(
         generation_config=transformers.GenerationConfig(eos_token_id=-1, **sampling),

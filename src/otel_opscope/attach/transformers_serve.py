@@ -14,10 +14,15 @@ from weakref import WeakKeyDictionary
 
 from otel_opscope.export.spans import current_context
 from otel_opscope.instrumentation.guard import guarded
-from otel_opscope.instrumentation.threads import Origin, coming_from, start_request
+from otel_opscope.instrumentation.threads import (
+    Origin,
+    coming_from,
+    served_to_the_end,
+    start_request,
+)
 from otel_opscope.instrumentation.tripwires import watched_of
 from otel_opscope.runtime.patches import hold, wrapping
-from otel_opscope.timers.requests import NOT_FAILURES, Request, serving
+from otel_opscope.timers.requests import NOT_FAILURES, Request
 
 _operation: ContextVar[str | None] = ContextVar("opscope_operation", default=None)
 _queued: WeakKeyDictionary[Any, dict[int, Request]] = WeakKeyDictionary()  # by runner and id
@@ -103,14 +108,8 @@ def _run(
     function: Any, request: Request, dequeue: Callable[[], object], /, *args: Any, **kwargs: Any
 ) -> Any:
     dequeue()
-    try:
-        with serving(request):
-            return function(*args, **kwargs)
-    except BaseException as error:
-        request.end(error)
-        raise
-    finally:
-        request.end()
+    with served_to_the_end(request):
+        return function(*args, **kwargs)
 
 
 def _cancelling(original: Any, self: Any, id: int) -> Any:

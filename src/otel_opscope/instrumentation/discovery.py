@@ -9,11 +9,13 @@ from weakref import ref
 from torch import nn
 from torch.compiler import is_compiling
 
-from otel_opscope.instrumentation import models, patches
+from otel_opscope.instrumentation import models
 from otel_opscope.instrumentation.compilation import is_recording
 from otel_opscope.instrumentation.entry import entry_of
+from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.instrumentation.parallel import is_follower
 from otel_opscope.instrumentation.tripwires import Tripwire, arm, disarm
+from otel_opscope.runtime import patches
 from otel_opscope.runtime.patches import Patch, hold
 from otel_opscope.timers.ledger import ledger
 
@@ -46,7 +48,8 @@ def _arming_after(name: str) -> Patch:
         is_known = name == "compile" and not isinstance(self._compiled_call_impl, Tripwire)
         result = original(self, *args, **kwargs)
         if not is_known:
-            arm(self)
+            with guarded:
+                arm(self)
         return result
 
     return Patch(nn.Module, name, arming)

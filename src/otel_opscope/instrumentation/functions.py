@@ -18,7 +18,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from otel_opscope.instrumentation.code import Namespace, code_of
-from otel_opscope.instrumentation.patches import Patch
+from otel_opscope.runtime.patches import Patch
 
 Use = Literal[
     "sdpa", "transformers_eager", "transformers_sdpa", "attention", "rope", "mask", "cache"

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from otel_opscope.data.vocabulary import as_label
-from otel_opscope.instrumentation import cuda, patches
+from otel_opscope.instrumentation import cuda
 from otel_opscope.instrumentation.compilation import CALL_SLOT
 from otel_opscope.instrumentation.entry import Entry, entry_of
 from otel_opscope.instrumentation.forwards import Signature, can_generate
@@ -22,6 +22,7 @@ from otel_opscope.instrumentation.slots import add_slots, remove_slots
 from otel_opscope.instrumentation.threads import thread_patches
 from otel_opscope.instrumentation.tripwires import Tripwire, disarm
 from otel_opscope.instrumentation.waste import notice_waste
+from otel_opscope.runtime import patches
 from otel_opscope.runtime.patches import Patch, hold
 from otel_opscope.timers.backend import recorder
 

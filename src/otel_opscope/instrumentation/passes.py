@@ -8,13 +8,13 @@ from weakref import WeakSet, ref
 
 from torch import nn
 
-from otel_opscope.instrumentation import patches
 from otel_opscope.instrumentation.compilation import recompiling_raises
 from otel_opscope.instrumentation.cuda.passes import DevicePass
 from otel_opscope.instrumentation.functions import active_probes
 from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.instrumentation.probes import Plan, Probes
 from otel_opscope.instrumentation.waste import notice_waste
+from otel_opscope.runtime import patches
 from otel_opscope.runtime.process import process
 from otel_opscope.timers.backend import recorder
 from otel_opscope.timers.ledger import ledger

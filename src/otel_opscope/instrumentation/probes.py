@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from otel_opscope.data.vocabulary import as_label
-from otel_opscope.instrumentation import patches
 from otel_opscope.instrumentation.attention_costs import AttentionCosts
 from otel_opscope.instrumentation.compilation import CALL_SLOT, is_compiled, never_compiled
 from otel_opscope.instrumentation.costing import (
@@ -26,6 +25,7 @@ from otel_opscope.instrumentation.functions import BRICKS, Shared, shared_functi
 from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.instrumentation.layers import Role
 from otel_opscope.instrumentation.roles import Roles
+from otel_opscope.runtime import patches
 from otel_opscope.timers.backend import recorder
 
 _ABSENT: Any = object()

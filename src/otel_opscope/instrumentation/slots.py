@@ -12,16 +12,17 @@ from torch import nn
 
 from otel_opscope.instrumentation.compilation import CALL_SLOT, has_compiled
 
-_REFERENCES_IF_UNSHARED = 3  # the module's, our variable's, and the argument's
-
 
 def add_slots(modules: Iterable[nn.Module]) -> None:
     if has_compiled():  # its guards may cover the names in a module's `__dict__`
         return
     tables: dict[tuple[str, ...], type] = {}
+    blank = type("Blank", (), {})()
+    state = vars(blank)
+    references_if_unshared = sys.getrefcount(state)  # it differs between Pythons
     for module in modules:
         state = vars(module)
-        if CALL_SLOT in state or sys.getrefcount(state) > _REFERENCES_IF_UNSHARED:
+        if CALL_SLOT in state or sys.getrefcount(state) > references_if_unshared:
             continue
         names = (*state, CALL_SLOT)
         holder = (tables.get(names) or tables.setdefault(names, type("Names", (), {})))()

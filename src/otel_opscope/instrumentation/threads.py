@@ -66,15 +66,23 @@ def as_request(model: str, operation: str) -> Iterator[None]:
         with serving(origin.request):
             yield
         return
-    started = start_request(model, origin, operation=operation)
+    with served_to_the_end(start_request(model, origin, operation=operation)):
+        yield
+
+
+@contextmanager
+def served_to_the_end(request: Request) -> Iterator[None]:
+    failure = None
     try:
-        with serving(started):
+        with serving(request):
             yield
     except BaseException as error:
-        started.end(error)
+        failure = error
         raise
     finally:
-        started.end()
+        with guarded:
+            request.end(failure)
+        del failure  # its traceback holds this frame
 
 
 def _take_starter() -> Origin | None:

@@ -11,10 +11,10 @@ from transformers.generation import GenerationMixin, StoppingCriteriaList
 from otel_opscope.instrumentation.compilation import is_recording
 from otel_opscope.instrumentation.generation import Generation, current_generation
 from otel_opscope.instrumentation.guard import guarded
-from otel_opscope.instrumentation.patches import Patch
 from otel_opscope.instrumentation.tensors import named_arguments
 from otel_opscope.instrumentation.threads import as_request
 from otel_opscope.instrumentation.tripwires import watched_of
+from otel_opscope.runtime.patches import Patch
 from otel_opscope.timers.ledger import ledger
 
 
@@ -46,41 +46,50 @@ def generation_patches() -> list[Patch]:
 
 def _followed(original: Any) -> Any:
     def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        watched = None if is_compiling() else watched_of(self)
-        # These run loops of their own, which may never ask the stopping criteria.
-        is_custom = kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged"
-        if watched is None or is_custom or not ledger.enabled or is_recording():
+        if is_compiling():
             return original(self, *args, **kwargs)
-        is_encoded = kwargs.get("encoder_outputs") is not None
-        generation, result = Generation(watched, self, is_encoded=is_encoded), None
-
-        def finish(kind: object, error: BaseException | None, traceback: object) -> None:
-            with guarded:
-                generation.finish(result, error)
-
+        results: list[object] = []
         with ExitStack() as opened:
             with guarded:
-                opened.enter_context(as_request(watched.name, "text_completion"))
-            opened.callback(current_generation.reset, current_generation.set(generation))
-            opened.push(finish)
-            result = original(self, *args, **kwargs)
-        return result
+                _follow(opened, self, kwargs, results)
+            results.append(original(self, *args, **kwargs))
+        return results.pop()
 
     return generate
 
 
+def _follow(opened: ExitStack, model: Any, options: dict[str, Any], results: list[object]) -> None:
+    watched = watched_of(model)
+    # These run loops of their own, which may never ask the stopping criteria.
+    is_custom = options.get("custom_generate") or options.get("cache_implementation") == "paged"
+    if watched is None or is_custom or not ledger.enabled or is_recording():
+        return
+    generation = Generation(watched, model, is_encoded=options.get("encoder_outputs") is not None)
+
+    def finish(kind: object, error: BaseException | None, traceback: object) -> None:
+        with guarded:
+            generation.finish(results[0] if results else None, error)
+
+    with guarded:
+        opened.enter_context(as_request(watched.name, "text_completion"))
+    opened.callback(current_generation.reset, current_generation.set(generation))
+    opened.push(finish)
+
+
 def _generation_of(model: object) -> Generation | None:
-    generation = None if is_compiling() else current_generation.get()
-    return generation if generation is not None and generation.model is model else None
+    generation = current_generation.get()
+    is_new = generation is not None and generation.model is model and generation.criteria is None
+    return generation if is_new else None
 
 
 def _noting_prompt(original: Any) -> Any:
     names = tuple(inspect.signature(original).parameters)[1:]
 
     def get_logits_processor(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        generation = _generation_of(self)
-        if generation is not None and generation.criteria is None:
-            with guarded:
+        if is_compiling():
+            return original(self, *args, **kwargs)
+        with guarded:
+            if generation := _generation_of(self):
                 given = named_arguments(names, args, kwargs)
                 generation.prepare(
                     given["generation_config"],
@@ -96,9 +105,10 @@ def _noting_prompt(original: Any) -> Any:
 def _reporting(original: Any) -> Any:
     def get_stopping_criteria(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         criteria = original(self, *args, **kwargs)
-        generation = _generation_of(self)
-        if generation and generation.criteria is None and type(criteria) is StoppingCriteriaList:
-            criteria = generation.criteria = _ReportingCriteria(criteria)
+        if not is_compiling() and type(criteria) is StoppingCriteriaList:
+            with guarded:
+                if generation := _generation_of(self):
+                    criteria = generation.criteria = _ReportingCriteria(criteria)
         return criteria
 
     return get_stopping_criteria

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from otel_opscope.data.workload import Gemm, Op, Workload
-from otel_opscope.instrumentation import module_costs, patches
+from otel_opscope.instrumentation import module_costs
 from otel_opscope.instrumentation.attention_costs import Allowed, AttentionCosts
 from otel_opscope.instrumentation.compilation import CALL_SLOT
 from otel_opscope.instrumentation.costing import CallCost, function_cost, module_cost
 from otel_opscope.instrumentation.functions import BRICKS, active_probes, shared_functions
 from otel_opscope.instrumentation.roles import Roles
 from otel_opscope.instrumentation.tensors import tensors_in
+from otel_opscope.runtime import patches
 
 # How many keys the token at a position, counted from 0, may see.
 _REACH: dict[str, Callable[[Any, int], int]] = {

@@ -131,7 +131,7 @@ def _fuse(section: Section) -> Iterator[Advice]:
         and loss.time_ns < _SMALL_TIME_NS * loss.calls
     ]
     lost_ns = sum(loss.lost_ns or 0 for loss in small)
-    calls = sum(loss.calls for loss in small) / (section.steps.count if section.steps else 1)
+    calls = sum(loss.calls for loss in small) / ((section.steps and section.steps.count) or 1)
     if calls >= _MANY_CALLS and _share(section, lost_ns) >= _SMALL_SHARE:
         floored_ns = sum(loss.floored_ns for loss in small)
         names = ", ".join(loss.name for loss in small[:3]) + (" and others" * (len(small) > 3))

@@ -196,7 +196,10 @@ def _scales(row: RegionRow, steps: StepRow | None) -> _Scales:
         return _Scales()
     by_steps, (tokens, represented) = steps.count / steps.represented, _tokens(steps)
     by_tokens = tokens / represented if represented else by_steps
-    return _Scales(steps.total_ns / steps.represented_ns, by_steps, by_tokens)
+    # A step's wall time says nothing of a device's: it may have been compiling, or slowed by us.
+    on_device = isinstance(row, BrickRow) and row.clock == "device"
+    by_time = by_steps if on_device else steps.total_ns / steps.represented_ns
+    return _Scales(by_time, by_steps, by_tokens)
 
 
 def _loss(row: BrickRow, by: _Scales) -> Loss:

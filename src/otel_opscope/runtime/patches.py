@@ -1,14 +1,29 @@
 """A replacement of one name in a class or a dictionary, held by any number of users."""
 
 import functools
+import os
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 _ABSENT = object()
+# Re-entrant, because a finalizer or signal handler may call a model while we hold it.
+lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global lock
+    lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Patch:
+    """Where threads share one, they hold `lock`."""
+
     def __init__(self, owner: type | dict[str, Any], name: str, replacement: object) -> None:
         self._owner, self._name, self.replacement = owner, name, replacement
         self._original = self._current()

@@ -4,18 +4,19 @@ import atexit
 import os
 import sys
 import threading
+import time
 from typing import TYPE_CHECKING
 
 from otel_opscope.cost.peaks import PeakFinder
 from otel_opscope.data.step import RequestRecord
-from otel_opscope.report.steps import encode_table
 from otel_opscope.runtime.endings import Endings
 from otel_opscope.runtime.fork_gate import fork_gate
 from otel_opscope.runtime.governor import Governor
 from otel_opscope.runtime.settings import Settings, read_settings
 from otel_opscope.runtime.tree.place import Place
-from otel_opscope.timers import kept_steps
+from otel_opscope.timers import awaiting, kept_steps
 from otel_opscope.timers.backend import warn_if_unbuilt
+from otel_opscope.timers.finalizing import guard_exit
 from otel_opscope.timers.ledger import ledger
 from otel_opscope.timers.reading import read_profile
 from otel_opscope.timers.requests import open_request
@@ -26,6 +27,13 @@ if TYPE_CHECKING:
     from otel_opscope.runtime.exporters import Destinations, Exporters
 
 EXIT_SECONDS = 1.5
+_DEVICE_SECONDS = 0.2
+
+
+def prepare_to_serve() -> None:
+    """Importing and timing do neither, since they must start nothing and print nothing."""
+    warn_if_unbuilt()
+    guard_exit()
 
 
 class Process:
@@ -80,8 +88,10 @@ class Process:
                 ledger.on_next_label_set = self._start_unasked
 
     def flush(self, timeout: float) -> bool:
-        exporters = self.exporters
-        return exporters is None or exporters.flush(timeout)
+        deadline = time.monotonic() + timeout
+        answered, exporters = awaiting.collect(timeout / 2), self.exporters
+        left = max(0.0, deadline - time.monotonic())
+        return (exporters is None or exporters.flush(left)) and answered
 
     def shutdown(self) -> None:
         # A signal handler may get here holding the ledger's lock, which the other caller needs.
@@ -89,6 +99,7 @@ class Process:
             return
         try:
             ledger.on_next_label_set = None
+            awaiting.collect(_DEVICE_SECONDS)
             if self.exporters:
                 self.exporters.flush_for_exit(EXIT_SECONDS)
         finally:
@@ -98,6 +109,7 @@ class Process:
                 self._lifecycle.release()
 
     def reset(self) -> None:
+        awaiting.collect()
         with ledger.lock:
             profile = read_profile(clear=True)
             self.place.retire(profile)
@@ -136,6 +148,8 @@ class Process:
             if warm_up := self.place.warm_up:
                 warm_up.step_ended(step, self.governor)
             if self.settings.encode_profile:
+                from otel_opscope.report.steps import encode_table
+
                 table = encode_table(thunk_totals(step), step.wall_ns, step.known_gpu_ns())
                 print(table, end="", file=sys.stderr)
         except Exception as error:
@@ -163,6 +177,7 @@ class Process:
     def _start_exporters(self, to: "Destinations", parent: "Exporters | None") -> None:
         from otel_opscope.runtime.exporters import Exporters
 
+        prepare_to_serve()
         exporters = Exporters(self.place.join(to), self.settings, self.governor, parent)
         exporters.on_new_provider = self._exit_first
         self.exporters, self.started, self.place.exemplars = exporters, to, exporters.exemplars
@@ -179,7 +194,6 @@ class Process:
             if self.started is None:
                 self._start_exporters(parent.destinations if parent else Destinations(), parent)
                 self._started_unasked = parent is None
-                warn_if_unbuilt()
         except Exception as error:
             ledger.fault(error)
         finally:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections import deque
+from functools import cache
 from typing import Protocol
 
 from otel_opscope.timers.ledger import ledger
@@ -39,12 +40,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_room.clear)
 
 
-@atexit.register
 def _stop_attending() -> None:
     """A thread must not be inside a driver while the process is taken down. `collect` goes on."""
     _room.exiting = True
     if _room.asking.acquire(timeout=PATIENCE_SECONDS):
         _room.asking.release()
+
+
+@cache
+def _stop_at_exit() -> None:
+    atexit.register(_stop_attending)
 
 
 def ask(question: Question) -> None:
@@ -55,6 +60,7 @@ def ask(question: Question) -> None:
     if not admitted:
         question.abandon("queue_full")
     if needs_thread:
+        _stop_at_exit()
         try:
             threading.Thread(target=_attend, name="opscope-device", daemon=True).start()
         except RuntimeError:  # the interpreter is exiting, or has no threads left

@@ -1,6 +1,7 @@
 """The process's label sets, their cap, and the counts of what was dropped."""
 
 import logging
+import sys
 import threading
 import traceback
 from collections import Counter
@@ -84,6 +85,8 @@ class Ledger:
     def fault(self, error: Exception) -> None:
         """The one guard between our failures and the host: count each, and log it once."""
         self.drop("measurement", "internal_error")
+        if sys.is_finalizing():  # imports fail by then, and so would the log
+            return
         lines = [line for _, line in traceback.walk_tb(error.__traceback__)]
         place = (type(error), *lines[-1:])
         if place not in self._logged and len(self._logged) < _MAX_LOGGED_FAULTS:

@@ -2,13 +2,15 @@
 
 import contextvars
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from otel_opscope.data.distribution import FIRST_BUCKET, Distribution, Spread
 from otel_opscope.data.gauges import Gauges
-from otel_opscope.data.profile import Aggregates, distinct_peaks
+from otel_opscope.data.profile import Aggregates, Peaks, distinct_peaks
 from otel_opscope.data.rows import (
     BrickRow,
     DropRow,
@@ -33,35 +35,30 @@ _SUMS = (
 )
 
 
-def read_profile(*, clear: bool = False, close_up: bool = True) -> Aggregates:
+def read_profile(
+    *, clear: bool = False, close_up: bool = True, pause: Callable[[], None] | None = None
+) -> Aggregates:
     """Everything since the last clearing. Each series is read and cleared in one move.
 
     Metrics have no use for the `close_up`, which takes milliseconds. Clearing discards it.
+    With `pause`, which is called after each series, those are read without the ledger's lock.
     """
     if user_calls := recorder.take_user_calls():
         ledger.spend(user_calls * _ns_a_call())
+    regions = _read_regions(False, pause) if pause else None
     with ledger.lock:
         now_ns = recorder.now()
-        rows: dict[str, list[Any]] = {name: [] for name in KIND_NAMES}
-        dropped = [
+        rows, dropped, peaks = regions or _read_regions(clear, None)
+        dropped += (
             DropRow(what=what, reason=why, count=n) for (what, why), n in ledger.dropped.items()
-        ]
-        peaks = []
-        for sums in list(ledger.regions.values()):
-            if (row := _region_row(sums, clear)) is None:
-                continue
-            rows[KIND_NAMES[sums.kind]].append(row)
-            if sums.folded:
-                dropped.append(DropRow(what="label_set", reason="cap", count=row.samples))
-            if sums.last_peaks and (sums.peaks or row.floor_ns is not None):
-                peaks.append(sums.last_peaks)
+        )
         profile = Aggregates(
             steps=merge_rows(_step_rows(clear)),
-            bricks=merge_rows(rows["brick"]),
-            thunks=merge_rows(rows["thunk"]),
-            phases=merge_rows(rows["phase"]),
-            kernels=merge_rows(rows["kernel"]),
-            tiles=merge_rows(rows["tile"]),
+            bricks=rows["brick"],
+            thunks=rows["thunk"],
+            phases=rows["phase"],
+            kernels=rows["kernel"],
+            tiles=rows["tile"],
             requests=merge_rows(_request_rows(clear)),
             models=merge_rows(_model_rows(now_ns, clear)),
             dropped=merge_rows(dropped),
@@ -79,6 +76,24 @@ def read_profile(*, clear: bool = False, close_up: bool = True) -> Aggregates:
         return profile
     waste = waste_notes.read({row.model for row in profile.steps})
     return replace(profile, close_up=replace(kept_steps.read(), waste=waste))
+
+
+def _read_regions(
+    clear: bool, pause: Callable[[], None] | None
+) -> tuple[dict[str, Any], list[DropRow], list[Peaks]]:
+    rows: dict[str, list[Any]] = {name: [] for name in KIND_NAMES}
+    dropped, peaks = [], {}
+    for sums in sorted(ledger.regions.copy().values(), key=attrgetter("labels")):
+        if (row := _region_row(sums, clear)) is not None:
+            rows[KIND_NAMES[sums.kind]].append(row)
+            if sums.folded:
+                dropped.append(DropRow(what="label_set", reason="cap", count=row.samples))
+            if sums.last_peaks and (sums.peaks or row.floor_ns is not None):
+                peaks[sums.last_peaks] = None
+        if pause:
+            pause()
+    # No two series have the same labels, so these are as `merge_rows` would leave them.
+    return {kind: tuple(found) for kind, found in rows.items()}, dropped, list(peaks)
 
 
 def read_gauges(started_ns: int) -> Gauges:

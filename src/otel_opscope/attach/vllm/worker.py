@@ -101,7 +101,7 @@ class Worker:
             self._pass = None
             running.end()
         # The device's timing must stop here, on this thread, before the next batch is issued.
-        if (work := getattr(step, "device", None)) and work.before_end:
+        if (work := step.device) and work.before_end:
             work.before_end()
         set_aside(step)
         self.flight.issue(None)

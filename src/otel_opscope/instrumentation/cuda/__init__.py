@@ -6,9 +6,6 @@
 import sys
 
 from otel_opscope.instrumentation.guard import guarded
-from otel_opscope.timers.awaiting import collect
-
-__all__ = ["collect", "start", "stop"]
 
 
 def start() -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from otel_opscope.instrumentation import patches
 from otel_opscope.instrumentation.compilation import has_compiled
 from otel_opscope.instrumentation.cuda.driver import Stream
 from otel_opscope.instrumentation.cuda.graphs import MAX_TWIN_NODES, Blueprint, Graph
@@ -17,6 +16,7 @@ from otel_opscope.instrumentation.cuda.state import gpu
 from otel_opscope.instrumentation.cuda.weights import weights_of
 from otel_opscope.instrumentation.functions import active_probes
 from otel_opscope.instrumentation.passes import Watched
+from otel_opscope.runtime import patches
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "symm_mem")
 # With one of these at zero, an op that could draw random numbers draws none.

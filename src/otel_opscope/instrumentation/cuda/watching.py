@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from otel_opscope.instrumentation import patches
 from otel_opscope.instrumentation.compilation import never_compiled
 from otel_opscope.instrumentation.cuda.capture import Capture
 from otel_opscope.instrumentation.cuda.graphs import Graph
@@ -16,7 +15,8 @@ from otel_opscope.instrumentation.cuda.recording import current_recording
 from otel_opscope.instrumentation.cuda.replays import replay
 from otel_opscope.instrumentation.cuda.state import gpu
 from otel_opscope.instrumentation.cuda.timeline import Timeline
-from otel_opscope.instrumentation.patches import Patch
+from otel_opscope.runtime import patches
+from otel_opscope.runtime.patches import Patch
 from otel_opscope.timers.backend import recorder
 from otel_opscope.timers.ledger import ledger
 

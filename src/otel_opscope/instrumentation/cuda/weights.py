@@ -34,6 +34,8 @@ def _survey(model: nn.Module) -> tuple[_Products, dict[int, int]]:
     products = [
         (ref(module), role.brick, as_label(path, "module"))
         for module, (path, role) in roles.found.items()
-        if role and role.formula is module_costs.product
+        if role
+        and role.formula
+        and (role.formula is module_costs.product or role.brick.endswith(("Projection", "Router")))
     ]
     return products, roles.groups_by_width
