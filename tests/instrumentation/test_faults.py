@@ -17,7 +17,7 @@ from otel_opscope.testing import capture
 
 OURS = str(Path(opscope.__file__).parent)
 # The guards themselves, and what only passes the host's call on.
-NO_WORK = {"guard.py", "fault", "_outside_dynamo", "trip", "entry_of", "_run", "coming_from"}
+NO_WORK = {"guard.py", "fault", "_outside_dynamo", "trip", "entry_of", "_run", "_batcher_of"}
 
 
 class Injected(Exception):

@@ -371,7 +371,9 @@ def test_the_end_of_a_multiprocessing_child_exports_its_steps(run, http_receiver
     run(source, method, started)
     assert calls_by_instance(http_receiver) == [15, 20]
     assert span_names(http_receiver) == {"decode": 35, "Op": 35}
-    assert len(instances(http_receiver)) == 2
+    assert len(instances(http_receiver)) in (
+        (2, 3) if method == "forkserver" else (2,)
+    )  # it may import main
 
 
 @needs_fork

@@ -82,7 +82,8 @@ def _read_regions(
     clear: bool, pause: Callable[[], None] | None
 ) -> tuple[dict[str, Any], list[DropRow], list[Peaks]]:
     rows: dict[str, list[Any]] = {name: [] for name in KIND_NAMES}
-    dropped, peaks = [], {}
+    dropped: list[DropRow] = []
+    peaks: dict[Peaks, None] = {}
     for sums in sorted(ledger.regions.copy().values(), key=attrgetter("labels")):
         if (row := _region_row(sums, clear)) is not None:
             rows[KIND_NAMES[sums.kind]].append(row)

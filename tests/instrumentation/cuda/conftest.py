@@ -59,7 +59,7 @@ def pretend(monkeypatch):
     with contextlib.ExitStack() as opened:
         yield start
         machine.synchronize()
-        assert cuda.collect(30)
+        assert awaiting.collect(30)
         assert [row for row in opscope.snapshot().dropped if row.reason == "internal_error"] == []
         assert gpu.failed == bool(machine.failing)
     for watched in list(Watched.everything):

@@ -3,7 +3,7 @@
 from tiny_models import ids, tiny
 
 import otel_opscope as opscope
-from otel_opscope.instrumentation import cuda
+from otel_opscope.timers import awaiting
 
 
 def llama():
@@ -16,7 +16,7 @@ def tokens(rows=8):
 
 def answered(machine):
     machine.synchronize()
-    assert cuda.collect(30)
+    assert awaiting.collect(30)
     return opscope.snapshot()
 
 

@@ -13,6 +13,7 @@ import otel_opscope as opscope
 from otel_opscope.instrumentation import cuda
 from otel_opscope.instrumentation.cuda.state import gpu
 from otel_opscope.testing import capture
+from otel_opscope.timers import awaiting
 
 pytestmark = [
     pytest.mark.gpu,
@@ -37,7 +38,7 @@ def full(caplog):
 
 def answered():
     torch.cuda.synchronize()
-    assert cuda.collect(10)
+    assert awaiting.collect(10)
     return opscope.snapshot()
 
 

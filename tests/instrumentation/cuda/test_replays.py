@@ -19,6 +19,7 @@ import otel_opscope as opscope
 from otel_opscope.instrumentation import cuda
 from otel_opscope.instrumentation.cuda import graphs
 from otel_opscope.instrumentation.cuda.state import gpu
+from otel_opscope.timers import awaiting
 
 
 def test_a_captured_model_has_named_costed_bricks_in_report_metrics_and_spans(pretend):
@@ -96,7 +97,7 @@ def test_the_budget_details_few_steps_and_they_count_for_the_rest(pretend):
     graph = two_kernels(machine)
     for _ in range(200):
         decode(machine, graph, steps=3)
-        cuda.collect()
+        awaiting.collect()
     profile = answered(machine)
     (row,), first = profile.steps, device_bricks(profile)["first"]
     assert row.total_ns < 1.2 * 600 * 420_000
@@ -236,7 +237,7 @@ def test_nothing_is_asked_or_freed_while_any_capture_runs(pretend):
     with machine.capturing():
         del graph
         gc.collect(1)
-        assert not cuda.collect()  # the stand-in fails any query here
+        assert not awaiting.collect()  # the stand-in fails any query here
 
 
 def test_a_steps_spans_wait_for_the_device_and_the_host_does_not(pretend):
