@@ -34,6 +34,12 @@ class Region(NamedTuple):
     start_unknown: bool | None = None
     """True where a file gave only the duration, so that `start_ns` shows no more than order."""
 
+    @property
+    def gap_ns(self) -> int | None:
+        """A step's own time leaves out the delay that we caused."""
+        wall_ns = self.self_ns if self.kind == "step" else self.duration_ns
+        return None if self.gpu_ns is None else max(0, wall_ns - self.gpu_ns)
+
 
 @dataclass(frozen=True)
 class PhaseRecord:
@@ -128,7 +134,7 @@ class StepRecord:
 
     @property
     def gap_seconds(self) -> float | None:
-        return None if self.gpu_seconds is None else max(0.0, self.wall_seconds - self.gpu_seconds)
+        return None if self.whole.gap_ns is None else self.whole.gap_ns / 1e9
 
     @property
     def bottleneck(self) -> str:

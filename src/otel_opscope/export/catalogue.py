@@ -233,9 +233,7 @@ REGION_ATTRIBUTES = (
     Attribute("opscope.gpu_seconds", lambda region: _seconds(region.gpu_ns),
               "GPU time of a phase or step"),
     Attribute("opscope.gap_seconds",
-              lambda region: None if region.gpu_ns is None
-              else max(0, region.duration_ns - region.gpu_ns) / 1e9,
-              "Wall time less GPU time"),
+              lambda region: _seconds(region.gap_ns), "Wall time less GPU time"),
     Attribute("opscope.module", lambda region: region.module,
               "An automatic brick's module, such as `model.layers.3.mlp.up_proj`"),
     Attribute("opscope.shape", lambda region: region.shape, "`MxKxN` of a product"),
