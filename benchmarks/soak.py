@@ -2,22 +2,18 @@
 
 import argparse
 import json
-import os
-import resource
-import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import otel_opscope as opscope
+from benchmarks.servers import Server, answers, free_port, launcher
 from collector.local import programs
 from collector.local.services import ROOT, Stack
-from otel_opscope.cli.demo import DEFAULT_MODEL
 
 TARGET_MB = 5
 _SCRAPE_SECONDS = 15
@@ -26,48 +22,8 @@ _OUTAGES = 4
 _BATCHING = ("--continuous-batching", "--cb-num-blocks", "64", "--cb-max-batch-tokens", "256")
 
 
-def free_port() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
-
-
-def answers(port: str, path: str) -> bool:
-    with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}{path}") as response:
-        return bool(response.read())
-    return False
-
-
-def megabytes(pid: int) -> float:
-    """The anonymous memory of a process and its descendants. Mapped files come and go."""
-    folder = Path(f"/proc/{pid}")
-    fields = dict(line.split(":", 1) for line in (folder / "status").read_text().splitlines())
-    children = (pid for each in folder.glob("task/*/children") for pid in each.read_text().split())
-    return int(fields["RssAnon"].split()[0]) / 1000 + sum(megabytes(int(pid)) for pid in children)
-
-
-def start_server(
-    undo: ExitStack, launcher: list[str], environment: dict[str, str]
-) -> tuple[subprocess.Popen[bytes], str]:
-    port = free_port()
-    serve = [str(Path(sys.executable).with_name("transformers")), "serve", DEFAULT_MODEL]
-    server = subprocess.Popen(
-        [*launcher, *serve, "--host", "127.0.0.1", "--port", port, *_BATCHING],
-        env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (8 << 30, 8 << 30)),
-    )
-    undo.callback(server.wait)
-    undo.callback(server.terminate)
-    while not answers(port, "/health"):
-        if server.poll() is not None:
-            sys.exit("the server did not start")
-        time.sleep(1)
-    return server, port
-
-
-def start_load(undo: ExitStack, port: str, seconds: float) -> subprocess.Popen[bytes]:
-    options = ["--url", f"http://127.0.0.1:{port}", "--seconds", str(seconds), "--max-tokens", "16"]
+def start_load(undo: ExitStack, url: str, seconds: float) -> subprocess.Popen[bytes]:
+    options = ["--url", url, "--seconds", str(seconds), "--max-tokens", "16"]
     command = [sys.executable, str(ROOT / "examples/load_generator.py"), *options]
     load = subprocess.Popen(command, stdout=subprocess.PIPE)
     undo.callback(load.kill)
@@ -87,15 +43,15 @@ def soak(minutes: float, folder: Path) -> None:
         stack = undo.enter_context(Stack(folder))
         stack.start("jaeger")
         stack.start("collector")
-        launcher = [sys.executable, "-m", "otel_opscope", "run", "--port", metrics_port]
         endpoint = {"OTEL_EXPORTER_OTLP_ENDPOINT": stack.url("collector", 4318)}
-        ours, port = start_server(undo, [*launcher, "--save", str(saved), "--"], endpoint)
-        peer, peer_port = start_server(undo, [], {})
-        load, _ = (start_load(undo, each, minutes * 60) for each in (port, peer_port))
+        prefix = launcher(metrics_port, "--save", str(saved))
+        ours = undo.enter_context(Server(prefix, _BATCHING, endpoint))
+        peer = undo.enter_context(Server([], _BATCHING, {}))
+        load, _ = (start_load(undo, each.url, minutes * 60) for each in (ours, peer))
         sizes, is_up, start = [], True, time.monotonic()
         while load.poll() is None:
-            sizes.append((megabytes(ours.pid), megabytes(peer.pid)))
-            if not answers(metrics_port, "/metrics"):
+            sizes.append((sum(ours.megabytes()), sum(peer.megabytes())))
+            if not answers(f"http://127.0.0.1:{metrics_port}/metrics"):
                 sys.exit("a scrape failed")
             if (wanted := int(len(sizes) / rounds * (2 * _OUTAGES + 1)) % 2 == 0) != is_up:
                 (stack.start if wanted else stack.kill)("collector")

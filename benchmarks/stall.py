@@ -3,13 +3,14 @@
 import argparse
 import bisect
 import json
-import socket
 import statistics
 import subprocess
 import sys
 import threading
 import time
 import urllib.request
+
+from benchmarks.servers import free_port, launcher
 
 TARGET_MS = 5
 _NAMES = 1200  # more than the cap
@@ -42,11 +43,10 @@ def serve(port: int) -> None:
 
 
 def measure(launched: bool, scrapes: int, every: float) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+    port = free_port()
     command = [sys.executable, "-m", "benchmarks.stall", "--serve", "0" if launched else port]
     if launched:
-        command = [sys.executable, "-m", "otel_opscope", "run", "--port", port, "--", *command]
+        command = [*launcher(port), *command]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, text=True, **pipes) as host:
         host.stdout.readline()
