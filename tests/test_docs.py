@@ -2,7 +2,11 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+from commands import run
+from tiny_models import ids, tiny
 
+import otel_opscope as opscope
 from otel_opscope.export import catalogue
 from otel_opscope.runtime.settings import Settings
 
@@ -36,7 +40,44 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_timer_examples_run(capsys):
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/timers.md").read_text(), re.S):
-        exec(example, {})
-    assert "Scan" in capsys.readouterr().out
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+def with_examples(language):
+    pages = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@with_examples("python")
+def test_the_python_examples_run_and_time_something(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = tiny()
+    given = {  # what the examples leave to the reader
+        **dict.fromkeys(("flops", "moved", "x"), 1),
+        **{"opscope": opscope, "torch": torch, "model": model, "batches": [ids(1, 3)] * 9},
+        "inputs": {"input_ids": ids(1, 3), "max_new_tokens": 2},
+        "run_one_step": lambda: opscope.step().record(0.1, gpu_seconds=0.05),
+        "scan": abs,
+        "settings": {},
+    }
+    for example in blocks(page, "python"):
+        exec(example.replace("9464", "0"), dict(given))
+    if page.name == "torch-traces.md":
+        assert opscope.load("trace.json").bricks
+    elif page.name == "timers.md":
+        assert "Scan" in capsys.readouterr().out
+    elif page.name != "export.md":  # which only starts and stops
+        assert opscope.snapshot().steps
+
+
+@with_examples("sh")
+def test_the_shell_examples_name_real_commands_options_and_targets(page):
+    lines = [line for example in blocks(page, "sh") for line in example.splitlines()]
+    for line in (each.partition(" #")[0] for each in lines):
+        for target in re.findall(r"^make ([\w-]+)", line):
+            assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+        for command, rest in re.findall(r"(?:^| )opscope (\w+)(.*)", line):
+            usage = run(command, "--help")
+            options = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", rest.partition(" -- ")[0]))
+            assert (usage.status, {each for each in options if each not in usage.out}) == (0, set())
