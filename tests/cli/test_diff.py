@@ -270,6 +270,20 @@ def test_inclusive_times_have_no_total(diff, tmp_path):
     found = diff(SAMPLES / "pgo.json", tmp_path / "slow.json")
     assert (found["change_seconds"], found["real_change_percent"]) == (None, 100)
     assert slower(found) == [most["name"]]
+    told = run("diff", SAMPLES / "pgo.json", tmp_path / "slow.json", "--fail-over", "5").err
+    assert f": {most['name']} is slower by 100.0% of the largest time; the limit is 5%" in told
+
+
+def test_detailed_steps_that_stand_for_none_are_not_divided_by(saved):
+    path = saved(steps(USUAL))
+    document = json.loads(path.read_text())
+    document["steps"][0]["represented"] = 0
+    for brick in document["bricks"]:
+        brick["sampled"] = True
+    path.write_text(json.dumps(document))
+    assert "100 tok/s" in run("report", path).out
+    assert "100 tok/s" in run("report", path, "--format", "html").out
+    assert "10.0 ms to 10.0 ms a token" in run("diff", path, path).out
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in SAMPLES.iterdir()))

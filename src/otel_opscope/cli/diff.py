@@ -9,7 +9,7 @@ from otel_opscope.report.diff.as_html import diff_html
 from otel_opscope.report.diff.as_json import diff_json
 from otel_opscope.report.diff.as_text import diff_text
 from otel_opscope.report.diff.profiles import compare
-from otel_opscope.report.diff.wording import title
+from otel_opscope.report.diff.wording import regression
 from otel_opscope.results import source_name
 
 _WRITERS = {"text": diff_text, "json": diff_json, "html": diff_html}
@@ -38,8 +38,5 @@ def run(chosen: argparse.Namespace) -> int:
     if chosen.fail_over is None or worst.real_percent <= chosen.fail_over:
         return 0
     sys.stdout.flush()  # so that the reason comes last in a CI log
-    tell(
-        f"{title(worst)} is {worst.real_percent:.1f}% slower, not counting noise or load; "
-        f"the limit is {chosen.fail_over:g}%"
-    )
+    tell(f"{regression(worst)}; the limit is {chosen.fail_over:g}%")
     return 1

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from dataclasses import replace
 
-from otel_opscope.cli.sources import add_source, read_source, write_result
+from otel_opscope.cli.sources import add_output, add_source, read_source, write_result
 from otel_opscope.data.step import StepRecord
 from otel_opscope.data.step_keeper import StepKeeper
 from otel_opscope.report.medians import median_tables
@@ -15,7 +15,7 @@ from otel_opscope.writers import WRITERS, render
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     parser.add_argument("--format", type=str.lower, choices=WRITERS, default="text")
-    parser.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
+    add_output(parser)
 
 
 def run(chosen: argparse.Namespace) -> int:

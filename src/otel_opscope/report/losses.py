@@ -157,7 +157,7 @@ def _tokens(steps: StepRow) -> tuple[int, int]:
 def _is_skewed(steps: StepRow) -> bool:
     tokens, represented = _tokens(steps)
     expected = tokens * steps.represented / steps.count
-    return abs(represented - expected) > _LIKENESS * expected
+    return steps.represented > 0 and abs(represented - expected) > _LIKENESS * expected
 
 
 def _detailed_alone(steps: StepRow) -> StepRow:

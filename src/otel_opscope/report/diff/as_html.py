@@ -7,6 +7,7 @@ from otel_opscope.report.diff import wording
 from otel_opscope.report.diff.change import Change, Comparison
 from otel_opscope.report.diff.profiles import Diff
 from otel_opscope.report.layout import as_text, printable
+from otel_opscope.report.page.document import stylesheet
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -14,34 +15,16 @@ _HEAD = """<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>opscope diff</title>
-<style>
-:root { color-scheme: light dark; --slower: #b3261e; --faster: #17693a; --dim: #5f6670; }
-@media (prefers-color-scheme: dark) {
-  :root { --slower: #ff8a80; --faster: #6fd394; --dim: #a2a9b3; }
-}
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: auto; padding: 1rem; }
-h1, h2, p, li { overflow-wrap: anywhere; }
-h1 { font-size: 1.3rem; }
-h2 { font-size: 1.1rem; margin: 2rem 0 0; }
-p, ul { margin: .4rem 0; }
-p { color: var(--dim); }
-[role=region] { overflow-x: auto; }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
-th, td { padding: .2rem .5rem; text-align: right; white-space: nowrap; }
-tr { border-bottom: 1px solid #8884; }
-th:first-child { text-align: left; white-space: normal; overflow-wrap: anywhere; min-width: 9rem; }
-tbody th { font-weight: normal; }
-tfoot, .slower, .faster { font-weight: 600; }
-.slower { color: var(--slower); }
-.faster { color: var(--faster); }
-svg { display: block; width: 12rem; height: 1rem; fill: currentColor; }
-svg .noise { fill: #8884; }
-@media (max-width: 40rem) { tr > :is(:nth-child(2), :nth-child(3)) { display: none; } }
-</style>"""
+<meta name="color-scheme" content="light dark">"""
 
 
 def diff_html(diff: Diff) -> str:
-    lines = [_HEAD, "<main>", _tag("h1", wording.headline(diff.comparisons[0]))]
+    lines = [
+        _HEAD,
+        f"<style>{stylesheet('diff')}</style>",
+        "<main>",
+        _tag("h1", wording.headline(diff.comparisons[0])),
+    ]
     lines += [_tag("p", f"From {diff.sources[0]} to {diff.sources[1]}"), _list(diff.differences)]
     for each in diff.comparisons:
         heading = wording.title(each) if each is diff.comparisons[0] else wording.headline(each)
@@ -74,7 +57,7 @@ def _table(comparison: Comparison, parts: str) -> list[str]:
 
     header = (parts.removesuffix("s"), *wording.COLUMNS, "change against noise")
     return [
-        f'<div role="region" aria-label="{parts}" tabindex="0"><table>',
+        f'<div class="scroll" role="region" aria-label="{parts}" tabindex="0"><table>',
         f"<thead><tr>{''.join(_tag('th', name) for name in header)}</tr></thead>",
         *("<tbody>", *map(row, comparison.parts), "</tbody>"),
         *("<tfoot>", *map(row, whole), "</tfoot></table></div>"),

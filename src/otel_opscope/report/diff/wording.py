@@ -43,6 +43,15 @@ def headline(comparison: Comparison) -> str:
     return f"{title(comparison)}: {'; '.join(said) or 'no change beyond noise'}"
 
 
+def regression(comparison: Comparison) -> str:
+    """What `--fail-over` is held against. With no total, the run as a whole may be faster."""
+    share = f"{comparison.real_percent:.1f}%"
+    if comparison.whole:
+        return f"{title(comparison)} is {share} slower, not counting noise or load"
+    most = max(comparison.parts, key=lambda part: part.real_ns)
+    return f"{title(comparison)}: {most.name} is slower by {share} of the largest time"
+
+
 def _judgement(whole: Change, comparison: Comparison) -> str:
     if not whole.real_ns:
         return _NOT_REAL[whole.verdict] + " as a whole" * any(x.real_ns for x in comparison.parts)

@@ -25,7 +25,7 @@ def view_json(figures: dict[str, Any]) -> str:
 def page(figures_json: str, *, live: bool) -> str:
     return asset("page.html").format(
         policy=_policy(live),
-        style=asset("page.css"),
+        style=stylesheet("page"),
         figures=figures_json,
         script=_script(),
     )
@@ -41,6 +41,10 @@ def asset(name: str) -> str:
     return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
 
 
+def stylesheet(name: str) -> str:
+    return asset("base.css") + asset(f"{name}.css")
+
+
 @cache
 def _script() -> str:
     return "\n".join(['"use strict";', *(asset(f"{name}.js") for name in _SCRIPTS)])
@@ -51,7 +55,7 @@ def _policy(live: bool) -> str:
     rules = {
         "default-src": "'none'",
         "script-src": _digest(_script()),
-        "style-src": _digest(asset("page.css")),
+        "style-src": _digest(stylesheet("page")),
         "img-src": "data:",
         "connect-src": "'self'" if live else "'none'",
         "base-uri": "'none'",
