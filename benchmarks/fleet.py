@@ -1,4 +1,4 @@
-"""Times every dashboard query on a Prometheus that holds two hours of a simulated fleet.
+"""Times every dashboard query on a Prometheus that holds an hour of a simulated fleet.
 
 Each replica has the series of one real instrumented model, sampled every 15 s. Every variable is
 at its default, so a query covers the whole fleet.
@@ -24,10 +24,10 @@ from collector.local.services import ROOT, Stack
 
 TARGET_SECONDS = 1.0
 SCRAPE_SECONDS, SHOWN_SECONDS = 15, 3600
-# What is shown, the hour before it, and a window's run-up. Prometheus takes no older sample than an
-# hour before its newest, so they are written in slices.
-SLICES, SAMPLES_A_SLICE = 5, 102
-UNSET_VARIABLES = {"brick": "UpProjection", "__rate_interval": "1m"}
+# What is shown, and the window before it, which "What changed" compares with. Prometheus takes no
+# older sample than an hour before its newest, so they are written in slices.
+SLICES, SAMPLES_A_SLICE = 3, 88
+UNSET_VARIABLES = {"brick": "UpProjection", "__rate_interval": "75s"}
 
 
 def _one_replica() -> list[Sample]:
@@ -89,7 +89,8 @@ def _queries(end: int) -> Iterator[tuple[str, str, dict[str, object]]]:
                 if target.get("instant"):
                     yield name, "query", {"query": query, "time": end}
                 else:
-                    step = max(SCRAPE_SECONDS, SHOWN_SECONDS // panel["maxDataPoints"])
+                    least = 60 * int(panel.get("interval", "0m").removesuffix("m"))
+                    step = max(SCRAPE_SECONDS, least, SHOWN_SECONDS // panel["maxDataPoints"])
                     span = {"start": end - SHOWN_SECONDS, "end": end, "step": step}
                     yield name, "query_range", {"query": query, **span}
 

@@ -207,6 +207,9 @@ spec:
               or (opscope_step_running_seconds{step!~"decode|draft"} > 0) < scalar(opscope:threshold:prefill_seconds)
             )
 
+        - record: job_step:opscope_gap_seconds:rate5m
+          expr: sum by (namespace, job, model, step) (rate(opscope_step_gap_seconds_total[5m])) > 0
+
         # GPU time may be known for only some calls of a phase, so its share is scaled up to all.
         - record: job_phase:opscope_seconds:rate5m
           expr: sum by (namespace, job, model, step, phase) (rate(opscope_phase_duration_seconds_sum[5m])) > 0
@@ -309,9 +312,16 @@ spec:
             runbook: docs/alerts.md#opscopeslowreplica
             dashboard_url: *what-changed
 
+        # By whole steps, which is all that an instrumented model gives, or by phases.
         - alert: OpscopeEncodeBound
           expr: |
-            sum without (phase) (job_phase:opscope_gap_seconds:rate5m)
+            job_step:opscope_gap_seconds:rate5m
+              / sum by (namespace, job, model, step) (rate(opscope_step_gpu_known_seconds_total[5m]))
+              > scalar(opscope:threshold:gap_share)
+            and sum by (namespace, job, model, step) (rate(opscope_step_encode_seconds_total[5m]))
+              / job_step:opscope_gap_seconds:rate5m
+              > scalar(opscope:threshold:encode_share)
+            or sum without (phase) (job_phase:opscope_gap_seconds:rate5m)
               / sum without (phase) (job_phase:opscope_seconds:rate5m and job_phase:opscope_gap_seconds:rate5m)
               > scalar(opscope:threshold:gap_share)
             and sum by (namespace, job, model, step) (rate(opscope_thunk_encode_duration_seconds_sum[5m]))

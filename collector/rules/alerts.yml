@@ -84,9 +84,16 @@ groups:
           runbook: docs/alerts.md#opscopeslowreplica
           dashboard_url: *what-changed
 
+      # By whole steps, which is all that an instrumented model gives, or by phases.
       - alert: OpscopeEncodeBound
         expr: |
-          sum without (phase) (job_phase:opscope_gap_seconds:rate5m)
+          job_step:opscope_gap_seconds:rate5m
+            / sum by (namespace, job, model, step) (rate(opscope_step_gpu_known_seconds_total[5m]))
+            > scalar(opscope:threshold:gap_share)
+          and sum by (namespace, job, model, step) (rate(opscope_step_encode_seconds_total[5m]))
+            / job_step:opscope_gap_seconds:rate5m
+            > scalar(opscope:threshold:encode_share)
+          or sum without (phase) (job_phase:opscope_gap_seconds:rate5m)
             / sum without (phase) (job_phase:opscope_seconds:rate5m and job_phase:opscope_gap_seconds:rate5m)
             > scalar(opscope:threshold:gap_share)
           and sum by (namespace, job, model, step) (rate(opscope_thunk_encode_duration_seconds_sum[5m]))

@@ -155,6 +155,9 @@ groups:
             or (opscope_step_running_seconds{step!~"decode|draft"} > 0) < scalar(opscope:threshold:prefill_seconds)
           )
 
+      - record: job_step:opscope_gap_seconds:rate5m
+        expr: sum by (namespace, job, model, step) (rate(opscope_step_gap_seconds_total[5m])) > 0
+
       # GPU time may be known for only some calls of a phase, so its share is scaled up to all.
       - record: job_phase:opscope_seconds:rate5m
         expr: sum by (namespace, job, model, step, phase) (rate(opscope_phase_duration_seconds_sum[5m])) > 0

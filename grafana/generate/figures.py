@@ -68,14 +68,22 @@ class Window:
         units = first_of(self.tokens(), positive(self.steps()))
         return f"({series} / on ({STEP}) group_left () {units})"
 
+    def idle_share(self) -> str:
+        """Of the steps whose GPU time is known."""
+        names = "opscope_step_gap_seconds_total", "opscope_step_gpu_known_seconds_total"
+        return ratio(*(self.sum(STEP, name) for name in names))
+
     def allowed_seconds(self) -> str:
         """The steps' time if every brick ran at its floor, judged on the device's clock if any."""
 
-        def on(clock: str) -> str:
-            floor = self.floor(STEP, clock)
-            return f"({self.step_seconds()} - {self.lost(STEP, clock)} > {floor}) or {floor}"
+        def on(clock: str, seconds: str) -> str:
+            unfloored = f"clamp_min({seconds} - {self.floored_seconds(STEP, clock)}, 0)"
+            return f"({self.floor(STEP, clock)} + {unfloored})"
 
-        return first_of(on('clock="device"'), on('clock="host"'))
+        # A host brick's time may lie inside the gap, so the two cannot both be taken off.
+        seconds = self.step_seconds()
+        busy = first_of(f"{seconds} * (1 - {self.idle_share()})", seconds)
+        return first_of(on('clock="device"', busy), on('clock="host"', seconds))
 
     def allowed_token_rate(self) -> str:
         return ratio(self.tokens(), self.allowed_seconds())

@@ -1,9 +1,22 @@
 """Which replica is slow, and what measuring costs and loses."""
 
+from otel_opscope.export.catalogue import COARSE, FINE, METRICS
+
 from .board import Board
 from .figures import NOW, STEP
 from .panels import COUNT, SECONDS, SHARE, TIMES, TOKEN_RATE, Column, Panel, over_time, table
-from .promql import REPLICA, alive, positive, rate, select, total, within_replicas
+from .promql import (
+    ONE_BOUND,
+    REPLICA,
+    alive,
+    first_of,
+    labelled,
+    positive,
+    rate,
+    select,
+    total,
+    within_replicas,
+)
 
 _NO_PROCESS = "No live process is reporting"
 
@@ -46,6 +59,21 @@ def _replicas() -> list[Panel]:
     ]
 
 
+def _series() -> str:
+    """Most are finite buckets, so one of each row is read, and stands for the rest."""
+
+    def count(names: str, bound: str, times: int) -> str:
+        chosen = within_replicas(f'__name__=~"{names}"', bound)
+        return labelled(f"{times} * count by ({REPLICA}) ({chosen})", "times", str(times))
+
+    parts = [count("(opscope|gen_ai_server)_.+", 'le=~"|[+]Inf"', 1)]
+    for bounds in (COARSE, FINE):
+        histograms = [x for x in METRICS if x.kind == "histogram" and x.bounds == bounds]
+        names = "|".join(f"{each.prometheus_name}_bucket" for each in histograms)
+        parts.append(count(names, ONE_BOUND, len(bounds)))
+    return total(REPLICA, first_of(*parts))
+
+
 def _health() -> list[Panel]:
     by = f"{REPLICA}, version, recorder"
 
@@ -54,7 +82,6 @@ def _health() -> list[Panel]:
         return f"({info} * on ({REPLICA}) group_left () max by ({REPLICA}) ({series}))"
 
     overhead = total(REPLICA, alive(rate("opscope_overhead_seconds_total")))
-    ours = within_replicas('__name__=~"(opscope|gen_ai_server)_.+"')
     dropped = alive(select("opscope_dropped_total"))
     return [
         table(
@@ -64,7 +91,7 @@ def _health() -> list[Panel]:
             [
                 Column("uptime", SECONDS, with_version(select("opscope_uptime_seconds"))),
                 Column("overhead", SHARE, with_version(overhead)),
-                Column("series", COUNT, with_version(f"count by ({REPLICA}) ({ours})")),
+                Column("series", COUNT, with_version(_series())),
             ],
             largest_first="overhead",
             empty=_NO_PROCESS,

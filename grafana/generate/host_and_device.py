@@ -1,9 +1,33 @@
-"""Whether the device waits for the host: phases, thunks and tiles."""
+"""Whether the device waits for the host: steps, phases, thunks and tiles."""
 
 from .board import Board
 from .figures import NOW, STEP
 from .panels import COUNT, FLOPS, SECONDS, SHARE, Column, Panel, over_time, table
 from .promql import mean, positive, ratio
+
+
+def _steps() -> list[Panel]:
+    empty = "No step has GPU time in this window. Eager code needs device_timing=full"
+    idle, wall = NOW.idle_share(), NOW.step_time()
+    encoding, gap = (NOW.sum(STEP, f"opscope_step_{x}_seconds_total") for x in ("encode", "gap"))
+    summary = table(
+        "Steps",
+        "Means for one step. Those with no GPU time are taken to idle for the same share as those "
+        "that have it. Thunks may overlap the GPU's work, and so exceed the gap.",
+        STEP,
+        [
+            Column("wall", SECONDS, f"({wall} and {idle})"),
+            Column("GPU", SECONDS, f"({wall} * (1 - {idle}))"),
+            Column("gap", SECONDS, f"({wall} * {idle})"),
+            Column("GPU idle", SHARE, idle),
+            Column("thunks ÷ gap", SHARE, ratio(encoding, gap)),
+        ],
+        largest_first="gap",
+        empty=empty,
+    )
+    description = "The gap's share of wall time, in the steps whose GPU time is known."
+    history = over_time("GPU idle", description, SHARE, {"{{model}} {{step}}": idle}, empty)
+    return [summary.span(12), history]
 
 
 def _phases() -> list[Panel]:
@@ -95,5 +119,5 @@ BOARD = Board(
     "host-and-device",
     "Host and device",
     __doc__,
-    {"Phases": _phases(), "Thunks": _thunks(), "Tiles": _tiles()},
+    {"Steps": _steps(), "Phases": _phases(), "Thunks": _thunks(), "Tiles": _tiles()},
 )

@@ -30,7 +30,7 @@ def _speed() -> list[Panel]:
     meaning = (
         "Tokens over the time spent in steps, so of one replica while it works. Allowed is the "
         "rate if every brick ran at its floor, and needs peaks. Time with no floor counts in "
-        "full, and so does a GPU's idle time."
+        "full. With bricks timed on a GPU, its idle time is taken off."
     )
     detailed = f"increase({select('opscope_steps_detailed_total')}[$window])"
     now = table(

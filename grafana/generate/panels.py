@@ -71,7 +71,7 @@ def over_time(
         panel.with_target(query(ref, expression).range().legend_format(name))
     tooltip = common.VizTooltipOptions().mode(choices.TooltipDisplayMode.MULTI)
     panel.tooltip(tooltip.sort(choices.SortOrder.DESCENDING)).legend(legend())
-    return panel.axis_soft_min(0).color_scheme(palette()).max_data_points(200)
+    return panel.axis_soft_min(0).color_scheme(palette()).max_data_points(200).interval("1m")
 
 
 def shares(title: str, description: str, name: str, expression: str, empty: str) -> Panel:
@@ -124,7 +124,7 @@ def table(
 def heat_map(title: str, description: str, expression: str, empty: str) -> Panel:
     panel = described(heatmap.Panel(), title, description, COUNT, empty).height(12)
     target = query("A", expression).range().format(PromQueryFormat.HEATMAP)
-    panel.with_target(target.legend_format("{{le}}").exemplar(True)).max_data_points(100)
+    panel.with_target(target.legend_format("{{le}}").exemplar(True)).max_data_points(60)
     colours = heatmap.HeatmapColorOptions().mode(HeatmapColorMode.SCHEME)
     panel.color(colours.scheme("Oranges").fill("dark-orange").exponent(0.5).steps(64))
     panel.tooltip(heatmap.HeatmapTooltip().mode(choices.TooltipDisplayMode.SINGLE))

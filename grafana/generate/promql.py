@@ -7,6 +7,8 @@ from otel_opscope.data.vocabulary import INCLUSIVE_CATEGORY
 from otel_opscope.export.catalogue import METRICS
 
 REPLICA = "namespace, job, instance"
+# Each row with a distribution has a bound of 1 s, spelled either way according to who scraped whom.
+ONE_BOUND = 'le=~"1|1[.]0"'
 
 _SUFFIXES = {"gauge": ("",), "counter": ("_total",), "histogram": ("_bucket", "_count", "_sum")}
 _LABELS = {
@@ -68,17 +70,19 @@ def mean(histogram: str, by: str, *, earlier: bool = False) -> str:
     return ratio(total(by, seconds), total(by, count))
 
 
-def buckets(histogram: str, *matchers: str, growth: str = "rate({}[$window])") -> str:
-    """Without rows that have only +Inf, whose calls would all count as the slowest."""
-    name = histogram + "_bucket"
-    # The bound of 1 s is spelled either way, according to who scraped whom.
-    finite = growth.format(select(name, *matchers, 'le=~"1|1[.]0"'))
-    return f"({growth.format(select(name, *matchers))} and ignoring (le) {finite})"
+def buckets(by: str, histogram: str, *matchers: str, growth: str = "rate({}[$window])") -> str:
+    """Summed, without rows that have only +Inf, whose calls would all count as the slowest."""
+    finite, last, one = (
+        growth.format(select(f"{histogram}_bucket", *matchers, bound))
+        for bound in ('le!="+Inf"', 'le="+Inf"', ONE_BOUND)
+    )
+    # Matching is dear, so it is done for one bucket of each row.
+    return first_of(total(by, finite), total(by, f"{last} and ignoring (le) {one}"))
 
 
 def quantile(share: float, histogram: str, by: str) -> str:
     # The comparison drops the NaN of an idle window.
-    return positive(f"histogram_quantile({share}, {total(f'le, {by}', buckets(histogram))})")
+    return positive(f"histogram_quantile({share}, {buckets(f'le, {by}', histogram)})")
 
 
 def firing_alerts() -> str:

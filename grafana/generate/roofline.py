@@ -135,7 +135,7 @@ def _bottlenecks() -> Panel:
 
 def _heat_maps() -> list[Panel]:
     def calls(histogram: str, *matchers: str) -> str:
-        return total("le", buckets(histogram, *matchers, growth="increase({}[$__rate_interval])"))
+        return buckets("le", histogram, *matchers, growth="increase({}[$__rate_interval])")
 
     dots = "A dot is a traced step, and links to its trace."
     by_clock = (

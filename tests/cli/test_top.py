@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 from commands import COMMAND, run
+from missing import missing
 from rich.cells import cell_len
 from rich.console import Console
 
@@ -181,7 +182,7 @@ class Terminal:
 @pytest.fixture
 def terminal(tmp_path, port):
     if not shutil.which("tmux"):
-        pytest.skip("tmux is not installed")
+        missing("tmux is not installed")
     started = Terminal(tmp_path, port)
     yield started
     started.ask("kill-server")

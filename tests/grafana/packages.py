@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from missing import missing
 
 SOURCES = Path(__file__).parent / "js"
 _MANIFESTS = ("package.json", "package-lock.json")
@@ -20,7 +21,7 @@ _ITS_FILES = ("escaping.cjs", "result_transformer.cjs")
 def installed():
     """The folder that holds `node_modules`, and the data source's files in `prometheus`."""
     if not (shutil.which("npm") and shutil.which("node")):
-        pytest.skip("Grafana's packages need node and npm on the PATH")
+        missing("Grafana's packages need node and npm on the PATH")
     if subprocess.run(["node", "-e", "process.exit(+!process.features.require_module)"]).returncode:
         pytest.skip("Grafana's packages need node 20.19, 22.12 or later")
     pins = (SOURCES / "package-lock.json").read_bytes() + repr((_DATA_SOURCE, _ITS_FILES)).encode()

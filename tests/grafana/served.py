@@ -16,7 +16,7 @@ from urllib.error import URLError
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
-import pytest
+from missing import missing
 from otlp_receiver import free_port, wait_until
 
 HERE = Path(__file__).parent
@@ -113,7 +113,7 @@ def _prometheus(folder, port, targets):
 @contextmanager
 def serving(folder):
     if not shutil.which("prometheus"):
-        pytest.skip("no prometheus binary on the PATH")
+        missing("no prometheus binary on the PATH")
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("OTEL_", "OPSCOPE_"))}
     environment["OPSCOPE_PEAKS_FILE"] = str(folder / "no-peaks.json")
     environment["PYTHONPATH"] = os.pathsep.join([str(HERE.parent), *sys.path])

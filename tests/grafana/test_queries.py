@@ -139,8 +139,17 @@ def test_clocks_are_kept_apart_and_inclusive_times_left_out(view):
         each["name"]: each["config"]["custom"]["stacking"]["group"] for each in history.fields
     }
     assert stacks == {"FFN (device)": "device", "Other (device)": "device", "Other (host)": "host"}
-    # Each of the three moves 100 MB at an L4's 300 GB/s, and they take 8 ms of the step's 10.
-    assert shown["Speed now"].rows("step")["decode"]["allowed"] == approx(1 / (0.002 + 3e8 / 300e9))
+    # Each of the three moves 100 MB at an L4's 300 GB/s, and the step's other 2 ms are a gap.
+    allowed = shown["Speed now"].rows("step")["decode"]["allowed"]
+    assert allowed == approx(1 / (3e8 / 300e9), rel=1e-5)  # floors are whole nanoseconds
+
+
+def test_a_step_with_no_phases_has_a_gap(view):
+    shown = view("host-and-device", job="accelerator")
+    step = shown["Steps"].rows("step")["decode"]
+    assert cells(step, "wall", "GPU", "gap", "GPU idle") == approx([0.010, 0.008, 0.002, 0.2])
+    assert step["thunks ÷ gap"] is None
+    assert shown["GPU idle"].latest == approx({"gpu decode": 0.2})
 
 
 def test_what_changed_names_the_brick_that_slowed(view):
@@ -198,6 +207,7 @@ def test_our_alerts_show_unless_they_are_about_something_else(view, chosen, expe
 
 def test_phases_thunks_and_tiles(view):
     shown = view("host-and-device", instance="a")
+    assert shown["Steps"].rows("step")["decode"]["thunks ÷ gap"] == approx(2 / 18)
     phase = shown["Phases"].rows("phase")["commands"]
     assert cells(phase, "wall", "GPU", "gap", "GPU idle") == approx([0.005, 0.002, 0.003, 0.6])
     for title, seconds in (("Wall time", 0.005), ("GPU time", 0.002), ("Gap", 0.003)):

@@ -31,6 +31,7 @@ class Load:
     frozen: bool = False  # dead, but a Collector still serves its last values
     gpu_share: float | None = None
     encode_share: float = 0.0  # of the gap
+    has_phases: bool = True
     drops: int = 0
 
     def but(self, **changes):
@@ -113,10 +114,15 @@ def _increases(load, model):
             yield _key("brick_floor_seconds_total", **brick), steps * floor * load.floor_scale
     if load.gpu_share is not None:  # known for one call in ten
         gap = wall * (1 - load.gpu_share)
+        yield _key("thunk_encode_duration_seconds_sum", **step, thunk="mm"), gap * load.encode_share
+        if not load.has_phases:
+            yield _key("step_gpu_known_seconds_total", **step), wall / 10
+            yield _key("step_gap_seconds_total", **step), gap / 10
+            yield _key("step_encode_seconds_total", **step), gap * load.encode_share / 10
+            return
         yield _key("phase_duration_seconds_sum", **step, phase="forward"), wall
         yield _key("phase_gpu_seconds_sum", **step, phase="forward"), (wall - gap) / 10
         yield _key("phase_gap_seconds_sum", **step, phase="forward"), gap / 10
-        yield _key("thunk_encode_duration_seconds_sum", **step, thunk="mm"), gap * load.encode_share
 
 
 def _key(name, **labels):

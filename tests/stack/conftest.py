@@ -1,8 +1,8 @@
-import os
 import sys
 from pathlib import Path
 
 import pytest
+from missing import missing
 
 sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[2])]
 
@@ -17,6 +17,6 @@ def program():
         try:
             return programs.find(name)
         except programs.MissingProgramError as error:
-            (pytest.fail if os.environ.get("REQUIRE_STACK") else pytest.skip)(str(error))
+            missing(str(error))
 
     return find

@@ -217,8 +217,11 @@ def test_the_floor_is_for_each_sequence_and_a_model_may_have_its_own(check, tmp_
     [(0.2, 0.8, [("EncodeBound", {})]), (0.2, 0.3, []), (0.7, 0.9, [])],
     ids=["encode-bound", "host-bound", "GPU-bound"],
 )
-def test_encode_bound_needs_a_wide_gap_full_of_thunks(check, gpu_share, encode_share, alerts):
-    load = USUAL.but(gpu_share=gpu_share, encode_share=encode_share)
+@pytest.mark.parametrize("has_phases", [True, False], ids=["phases", "whole steps"])
+def test_encode_bound_needs_a_wide_gap_full_of_thunks(
+    check, gpu_share, encode_share, alerts, has_phases
+):
+    load = USUAL.but(gpu_share=gpu_share, encode_share=encode_share, has_phases=has_phases)
     check(replica("a", (21, load)), firing(20, *alerts))
 
 

@@ -1,13 +1,17 @@
+from importlib.util import find_spec
+
 import pytest
 from browser import CHROMIUM, chromium
 from commands import as_bytes, report
+from missing import missing
 
 
 @pytest.fixture(scope="module")
 def browser():
-    pytest.importorskip("playwright")
+    if find_spec("playwright") is None:
+        missing("playwright is not installed")
     if CHROMIUM is None:
-        pytest.skip("chromium is not on the PATH")
+        missing("chromium is not on the PATH")
     with chromium() as launched:
         yield launched
 
