@@ -5,6 +5,7 @@ from tiny_models import HIDDEN, LAYERS, WIDTH, exactly, ids, tiny
 from torch import nn
 
 import otel_opscope as opscope
+from otel_opscope.export.catalogue import METRICS, Reading
 from otel_opscope.instrumentation.passes import Pass
 
 GATE_NS = 8 * HIDDEN * WIDTH / 4
@@ -30,6 +31,13 @@ def test_eager_bricks_have_the_devices_time_and_not_the_launches(pretend):
     assert drops(profile) == {}
     assert "encode-bound" in profile.report()
     assert seen.spans("prefill")[-1].attributes["opscope.bottleneck"] == "encode"
+    # With no phases, these are all that OpscopeEncodeBound has to go by.
+    exported = {each.name: dict(each.points(Reading(profile))) for each in METRICS}
+    (wall,), (gap,), (encode,) = (
+        exported[f"opscope.step.{name}"].values() for name in ("gpu_known", "gap", "encode")
+    )
+    assert wall > gap > wall / 2
+    assert encode > gap / 2
 
 
 def test_the_gap_is_that_of_a_step_which_we_did_not_slow(pretend):
