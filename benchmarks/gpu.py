@@ -54,7 +54,7 @@ def overheads(plain: Worker, ours: Worker, peer: Worker, seconds: float) -> Iter
             f"{ours('dropped')}; torch.profiler {theirs.value:.2f}; target 1.01",
             judged(found, 1.01),
         )
-    ours("unwatch")
+    ours("shut_down")
     found = _over(_ratio(ours, plain, "graph", seconds / 4), before["graph"])
     theirs = _over(_ratio(peer, plain, "graph", seconds / 12), peer_before)
     finding = f"after shutdown: {found:.4f}; torch.profiler {theirs.value:.2f}; target 1.00"

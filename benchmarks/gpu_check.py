@@ -9,13 +9,14 @@ import sys
 import sysconfig
 import tempfile
 import time
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / ".wheels"
 TEST_SECONDS, ALL_SECONDS = 210, 580
 _PLATFORMS = ("manylinux_2_28", "manylinux_2_17", "manylinux2014")
-_IMPORTS = "msgspec, prometheus_client, rich, tqdm, opentelemetry.exporter.otlp.proto.http"
+_HAS_ALL = "import importlib.metadata as m, sys; list(map(m.version, sys.argv[1:]))"
 
 
 def dependencies() -> list[str]:
@@ -39,12 +40,14 @@ def python(*arguments: str, seconds: float | None = None, **streams: int) -> int
                 os.killpg(child.pid, signal.SIGKILL)
 
 
-def works(source: str) -> bool:
-    return not python("-c", source, stderr=subprocess.DEVNULL)
+def works(source: str, *arguments: str) -> bool:
+    return not python("-c", source, *arguments, stderr=subprocess.DEVNULL)
 
 
 def fetch(version: str) -> int:
     WHEELS.mkdir(exist_ok=True)
+    for earlier in WHEELS.glob("*.whl"):
+        earlier.unlink()
     (WHEELS / ".gitignore").write_text("*\n")
     platforms = [f"--platform={each}_x86_64" for each in _PLATFORMS]
     options = ["-q", "--only-binary=:all:", f"--python-version={version}", f"--dest={WHEELS}"]
@@ -56,11 +59,14 @@ def prepare(site: str) -> str | None:
     paths = [str(ROOT / "src"), site, os.environ.get("PYTHONPATH", "")]
     os.environ.update(PYTHONPATH=os.pathsep.join(filter(None, paths)), PYTHONUNBUFFERED="1")
     os.environ["HF_HUB_OFFLINE"] = "1"
-    if not works(f"import {_IMPORTS}"):
-        options = ["-q", "--no-index", f"--find-links={WHEELS}", f"--target={site}"]
-        if not WHEELS.is_dir() or python("-m", "pip", "install", *options, *dependencies()):
-            version = sysconfig.get_python_version()
-            return f"our dependencies; on a machine with a network, run this with --fetch {version}"
+    # They go before the machine's own, which may be too old. Unpacking them needs no pip.
+    for wheel in WHEELS.glob("*.whl"):
+        with zipfile.ZipFile(wheel) as packed:
+            packed.extractall(site)
+    names = [re.match(r"[\w.-]+", each)[0] for each in dependencies()]
+    if not (works(_HAS_ALL, *names) and works("import msgspec")):  # it is built for one Python
+        version = sysconfig.get_python_version()
+        return f"our dependencies; on a machine with a network, run this with --fetch {version}"
     if not works("import otel_opscope.timers._recorder"):
         source = ROOT / "src/otel_opscope/timers/_recorder.c"
         built = source.with_name("_recorder" + sysconfig.get_config_var("EXT_SUFFIX"))

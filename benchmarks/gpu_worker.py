@@ -26,14 +26,15 @@ class Arm:
         self.graph = self.decoder.capture()
 
     def watch(self, **settings: Any) -> None:
-        self.unwatch()
+        opscope.uninstrument(self.decoder.model)
+        opscope.shutdown()
         opscope.reset()
         opscope.start(device_timing="full", **settings)
         opscope.instrument(self.decoder.model, "llama")
         self.graph, self.is_watched = self.decoder.capture(), True
 
-    def unwatch(self) -> None:
-        opscope.uninstrument(self.decoder.model)
+    def shut_down(self) -> None:
+        """The model stays instrumented, so `shutdown()` alone must end device timing."""
         opscope.shutdown()
         self.is_watched = False
 

@@ -10,6 +10,7 @@ SOURCE = """
 import sys, torch
 from torch import distributed, multiprocessing, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 class Model(nn.Module):
@@ -24,8 +25,14 @@ class Model(nn.Module):
 def run(rank, address, how):
     distributed.init_process_group("gloo", address, rank=rank, world_size=2)
     model = Model()
-    if how == "tensor":
-        plan = {"up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+    between = {
+        "tensor": ({}, {}),
+        "gathered": ({"output_layouts": Replicate()}, {"input_layouts": Replicate()}),
+        "distributed": ({"use_local_output": False}, {"output_layouts": Shard(1)}),
+    }
+    if how in between:
+        up, down = between[how]
+        plan = {"up_proj": ColwiseParallel(**up), "down_proj": RowwiseParallel(**down)}
         parallelize_module(model, init_device_mesh("cpu", (2,), mesh_dim_names=("tp",)), plan)
     with torch.no_grad():
         model(torch.ones(1, 5, dtype=torch.long)).sum().item()
@@ -37,7 +44,10 @@ multiprocessing.start_processes(run, sys.argv[1:], 2, start_method="fork")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
-@pytest.mark.parametrize(("how", "copies", "width"), [("tensor", 1, 16), ("data", 2, 32)])
+@pytest.mark.parametrize(
+    ("how", "copies", "width"),
+    [("tensor", 1, 16), ("gathered", 1, 16), ("distributed", 1, 16), ("data", 2, 32)],
+)
 def test_tensor_parallel_ranks_count_once_and_replicas_add_up(tmp_path, how, copies, width):
     command = [*script(tmp_path, SOURCE), f"tcp://127.0.0.1:{free_port()}", how]
     with Launched(tmp_path, command, GLOO_SOCKET_IFNAME="lo") as host:

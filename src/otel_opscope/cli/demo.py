@@ -143,6 +143,9 @@ def _footnotes(profile: Profile, warm_up: Profile, on_cpu: bool) -> str:
         f"Detailed {detailed:,} of {steps}, far more than the default budget would allow.",
         f"Warm-up, not counted above: {', '.join(cold)}.",
     ]
-    if not on_cpu:
-        lines.append("Off the CPU only steps and thunks are timed, so there is no roofline.")
+    if not (on_cpu or any(row.flops for row in profile.bricks)):
+        lines.append(
+            "No op has a device time, so there is no roofline. On an NVIDIA GPU, "
+            "OPSCOPE_DEVICE_TIMING=full gives one; it is experimental."
+        )
     return "".join(f"{line}\n" for line in lines)

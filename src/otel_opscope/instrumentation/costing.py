@@ -17,7 +17,7 @@ from otel_opscope.instrumentation.attention_costs import (
 from otel_opscope.instrumentation.compilation import never_compiled
 from otel_opscope.instrumentation.functions import Use
 from otel_opscope.instrumentation.layers import Role
-from otel_opscope.instrumentation.tensors import tensors_in, total_bytes
+from otel_opscope.instrumentation.tensors import is_distributed, local_part, tensors_in, total_bytes
 from otel_opscope.timers.backend import recorder
 from otel_opscope.timers.sites import HOST_BRICK, THUNK, Origin, brick_site, named_site
 
@@ -39,12 +39,12 @@ def thunk_timer(role: Role, path: str | None) -> recorder.Timer:
 
 def module_cost(module: nn.Module, role: Role) -> CallCost | None:
     if isinstance(module, nn.MultiheadAttention) and role.category == "Attention":
-        return lambda module, args, kwargs, _: multihead(module, args, kwargs)
+        return _multihead
     if (formula := role.formula) is None:
         return None
 
     def cost(module: nn.Module, args: Arguments, kwargs: Keywords, result: Any) -> Cost | None:
-        inputs, outputs = list(tensors_in((args, kwargs))), list(tensors_in(result))
+        inputs, outputs = _shards((args, kwargs)), _shards(result)
         return formula(module, inputs, outputs) if inputs else None
 
     return cost
@@ -53,7 +53,9 @@ def module_cost(module: nn.Module, role: Role) -> CallCost | None:
 def function_cost(use: Use, attention: AttentionCosts) -> CallCost | None:
     if use in ("sdpa", "transformers_sdpa", "transformers_eager"):
         cost: Callable[..., Cost | None] = getattr(attention, use)
-        return lambda _, args, kwargs, __: cost(args, kwargs)
+        return lambda _, args, kwargs, __: (
+            None if _spans_ranks(args, kwargs) else cost(args, kwargs)
+        )
     return _rope if use == "rope" else _cache_update if use == "cache" else None
 
 
@@ -70,8 +72,23 @@ def function_costing(use: Use, role: Role, attention: AttentionCosts) -> Costing
     return _by_call(role, None, cost) if cost else None
 
 
+def _shards(value: object) -> list[Tensor]:
+    return [local_part(each) for each in tensors_in(value)]
+
+
+def _spans_ranks(args: Arguments, kwargs: Keywords) -> bool:
+    """A shard does not say which keys its queries met."""
+    return any(map(is_distributed, tensors_in((args, kwargs), 2)))
+
+
+def _multihead(module: nn.Module, args: Arguments, kwargs: Keywords, result: Any) -> Cost | None:
+    if module_costs.is_sharded(module) or _spans_ranks(args, kwargs):
+        return None
+    return multihead(module, args, kwargs)
+
+
 def _rope(_: None, args: Arguments, kwargs: Keywords, result: Any) -> Cost:
-    outputs = list(tensors_in(result))
+    outputs = _shards(result)
     moved = total_bytes([*tensors_in((args, kwargs)), *outputs])
     return formulas.elementwise("RopeEmbedding", sum(map(Tensor.numel, outputs)), moved=moved)
 

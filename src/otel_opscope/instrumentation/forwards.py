@@ -6,9 +6,10 @@ from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from torch import Tensor, nn
+from torch import Tensor, nn, stack
 
 from otel_opscope.instrumentation.compilation import is_compiled
+from otel_opscope.instrumentation.cuda.readback import Readback, read_back
 from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.instrumentation.passes import Pass, Watched
 from otel_opscope.instrumentation.tensors import has_values, named_arguments, tensors_in
@@ -67,6 +68,8 @@ class Signature:
 class Forward(Pass):
     _new_cache = False
     _tokens: tuple[int, int] | None
+    _unmasked_late: Readback | None = None
+    """The prompt's tokens and the context's, from a mask on a GPU."""
 
     def __init__(self, watched: Watched, signature: Signature) -> None:
         super().__init__(watched)
@@ -78,7 +81,7 @@ class Forward(Pass):
         shape, tokens = Shape("forward"), None
         with guarded:
             shape, tokens = self._read(args, kwargs)
-        self._tokens, self.counts_prompt = tokens, tokens is not None
+        self._tokens, self.counts_prompt = tokens, bool(tokens or self._unmasked_late)
         self.begin(*shape, in_dynamo or is_compiled(module), since_ns)
 
     def leave(self, result: object) -> None:
@@ -87,9 +90,21 @@ class Forward(Pass):
             since_ns = recorder.now()
             if self._tokens:
                 self.add_tokens(*self._tokens)
+            if self._unmasked_late:
+                self._count_late(self._unmasked_late, self)
             self._await_decode(result, self)
             ledger.spend_on_step(recorder.now() - since_ns)
         self.end()
+
+    def _count_late(self, counts: Readback, credited: Pass) -> None:
+        def count(values: list[int]) -> None:
+            credited.add_prompt(values[0], values[1] if credited is self else None)
+
+        self._unmasked_late = None
+        if (values := counts.values()) is not None:  # it was asked for before the forward
+            count(values)
+        elif credited.step:
+            counts.after(credited.step, count)
 
     def _await_decode(self, result: object, credited: Pass) -> None:
         if self._new_cache and isinstance(result, (dict, tuple)):
@@ -143,9 +158,16 @@ class Forward(Pass):
         self._new_cache = signature.generates and given.get("labels") is None
         self._new_cache &= bool(uses_cache or cache is not None)
         start = past or 0
+        kind = "prefill" if self._new_cache else "forward"
+        if isinstance(mask, Tensor) and not mask.is_cpu and mask.dim() == 2 and has_values(mask):
+            seen = mask[:, : start + width]
+            new = seen[:, :0] if is_encoded else seen[:, start:]
+            self._unmasked_late = read_back(stack([new.count_nonzero(), seen.count_nonzero()]))
+            if self._unmasked_late:
+                return Shape(kind, rows, None, text.is_cpu), None
         read = _unmasked(mask, rows, start, start + width)
         context = _unmasked(mask, rows, 0, start + width) if start else read
-        shape = Shape("prefill" if self._new_cache else "forward", rows, context, text.is_cpu)
+        shape = Shape(kind, rows, context, text.is_cpu)
         return shape, None if read is None else (0 if is_encoded else read, 0)
 
 
@@ -165,6 +187,8 @@ class InnerForward(Forward):
         if self._tokens:
             read, written = self._tokens
             self._credited.add_tokens(0 if self._credited.counts_prompt else read, written)
+        if self._unmasked_late and not self._credited.counts_prompt:
+            self._count_late(self._unmasked_late, self._credited)
         self._await_decode(result, self._credited)
 
     def fail(self, error: BaseException) -> None:

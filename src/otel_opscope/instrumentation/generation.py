@@ -4,13 +4,14 @@ Every decoding loop asks its stopping criteria once it has chosen tokens. So a s
 forward's start to that question, and the answers say which sequences are still being written.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, stack
 
 from otel_opscope.instrumentation.compilation import is_compiled
+from otel_opscope.instrumentation.cuda.readback import Readback, read_back
 from otel_opscope.instrumentation.forwards import cache_in, cached_length
 from otel_opscope.instrumentation.passes import Pass, Watched, running_pass
 from otel_opscope.instrumentation.tensors import tensors_in
@@ -25,6 +26,9 @@ class Generation:
     criteria: object = None
     """The list of stopping criteria that reports to us."""
     in_forward = _searches_beams = _drafts = _model_is_compiled = False
+    _read_prompt: Callable[[], None] | None = None
+    _sent: Readback | None = None
+    """The first few unsettled answers, on their way from a GPU."""
 
     def __init__(self, watched: Watched, model: Any, *, is_encoded: bool) -> None:
         """With `is_encoded`, the caller has already run the encoder on the prompt."""
@@ -47,19 +51,22 @@ class Generation:
         has_encoder = self.model.config.is_encoder_decoder
         past = 0 if has_encoder else cached_length(cache_in(given)) or 0
         is_text = not prompt.is_floating_point() or given.get("inputs_embeds") is not None
-        if not is_text:
-            lengths = [0] * rows
-        elif isinstance(mask, Tensor) and mask.dim() == 2:
-            lengths = mask.count_nonzero(1).tolist()
+        is_counted = self._is_encoded or bool(self._pass and self._pass.counts_prompt)
+
+        def note(lengths: list[int], unread: list[int]) -> None:
+            self._unread_prompt = 0 if is_counted else sum(unread[::copies])
+            self._lengths = {row: n + width * has_encoder for row, n in enumerate(lengths)}
+
+        if is_text and isinstance(mask, Tensor) and mask.dim() == 2:
+            counts = stack([mask.count_nonzero(1), mask[:, past:].count_nonzero(1)])
+            if mask.is_cpu:
+                note(*counts.tolist())
+            else:  # not until the first token, which the host waits for
+                self._lengths = dict.fromkeys(range(rows), 0)
+                self._read_prompt = lambda: note(*counts.tolist())
         else:  # a mask of all ones is dropped, and it may be longer than the new input
-            lengths = [max(prompt.shape[1], getattr(config, "_mask_length", 0))] * rows
-        if past and isinstance(mask, Tensor) and mask.dim() == 2:
-            self._unread_prompt = int(mask[::copies, past:].count_nonzero())
-        else:
-            self._unread_prompt = sum(max(0, length - past) for length in lengths[::copies])
-        if self._is_encoded or (self._pass and self._pass.counts_prompt):
-            self._unread_prompt = 0
-        self._lengths = {row: n + width * has_encoder for row, n in enumerate(lengths)}
+            length = max(prompt.shape[1], getattr(config, "_mask_length", 0)) if is_text else 0
+            note([length] * rows, [max(0, length - past)] * rows)
         self._searches_beams, self._drafts = (config.num_beams or 1) > 1, config.is_assistant
         self._config, self._prompt_width, self._width, self._rows = config, width, width, rows
 
@@ -100,16 +107,17 @@ class Generation:
                 self._pass = Pass(self.watched)
                 self._pass.begin_unseen(*self._shape(), self._mark_ns)
             self._pass.end_bricks()
-            if self._kind == "prefill" and self._pass.owns_step and (step := self._pass.step):
-                _, step.sequences, step.context_tokens = self._shape()
+        if self._kind == "prefill":
+            self._finish_prefill()
         start_ns, width = recorder.now(), sequences.shape[1]
         self._unsettled.append((width - self._width, done))
         self._width, on_host = width, done.is_cpu
         # There transformers keeps the device busy by reading `done` late, and so must we.
         runs_ahead = not on_host and self._kind == "decode" and (done.is_mps or self._compiled)
-        if not runs_ahead or start_ns - self._settled_ns > _SETTLE_EVERY_NS:
+        if not runs_ahead:
             self._settle(on_host)
-            self._settled_ns = start_ns
+        else:
+            self._settle_late(start_ns)
         self._kind, self._judged = "decode", True
         if not runs_ahead:
             # On a device that was a wait which the host was about to make, so it is not our cost.
@@ -130,16 +138,37 @@ class Generation:
         context = sum(self._lengths.values()) + len(self._unsettled) * rows
         return "draft" if self._drafts else self._kind, rows or None, context or None
 
-    def _settle(self, on_host: bool = False) -> None:
+    def _finish_prefill(self) -> None:
+        if read_prompt := self._read_prompt:
+            self._read_prompt = None
+            read_prompt()
+        if self.host is None and self._pass and self._pass.owns_step and (step := self._pass.step):
+            _, step.sequences, step.context_tokens = self._shape()
+
+    def _settle_late(self, now_ns: int) -> None:
+        if self._sent:
+            if (stops := self._sent.values()) is not None:
+                self._settle(copied=stops)
+        elif now_ns - self._settled_ns > _SETTLE_EVERY_NS:
+            self._settled_ns = now_ns
+            self._sent = read_back(stack([done for _, done in self._unsettled]))
+            if self._sent is None:
+                self._settle()
+
+    def _settle(self, on_host: bool = False, copied: list[list[bool]] | None = None) -> None:
+        """`copied` has the values of the first few answers, and then only those are settled."""
         answers, self._unsettled, lengths, written = self._unsettled, [], self._lengths, 0
-        for grown, done in answers:
+        self._sent = None
+        if copied:
+            answers, self._unsettled = answers[: len(copied)], answers[len(copied) :]
+        for at, (grown, done) in enumerate(answers):
             for row in lengths:
                 lengths[row] += grown
             if self._searches_beams:  # `done` is about candidates, and any beam may be dropped
                 continue
             written += grown * len(lengths)
             if self._rows > 1 or not on_host:  # once a lone sequence stops, no step follows
-                for row, stops in enumerate(done.tolist()):
+                for row, stops in enumerate(copied[at] if copied else done.tolist()):
                     if stops:
                         lengths.pop(row, None)
         if answers:

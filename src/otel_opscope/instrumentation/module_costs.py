@@ -9,6 +9,8 @@ from otel_opscope.cost import formulas
 from otel_opscope.cost.formulas import Cost
 from otel_opscope.instrumentation.tensors import (
     has_values,
+    is_distributed,
+    local_part,
     own_parameters,
     total_bytes,
     weight_bytes,
@@ -35,9 +37,11 @@ def product(module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> C
     if widths is None:  # a router that holds a bare matrix, with one row for each expert
         widths = next(each.shape[::-1] for each in own_parameters(module) if each.dim() == 2)
     k, n = widths
-    if not (k and inputs[0].dim() and inputs[0].shape[-1] == k):
-        return None
     if any(name.startswith("lora") for name in module._parameters):  # products that we cannot see
+        return None
+    if is_sharded(module):
+        return _product_of_shard(module, inputs[0], outputs[0], k, n)
+    if not (k and inputs[0].dim() and inputs[0].shape[-1] == k):
         return None
     m = inputs[0].numel() // k
     if len(outputs) == 1 and outputs[0].numel() != m * n:  # a subclass that does something else
@@ -49,7 +53,30 @@ def product(module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> C
     return formulas.product(m, k, n, bias=_has_bias(module), moved=moved)
 
 
-def convolution(module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Cost:
+def is_sharded(module: nn.Module) -> bool:
+    """Whether the sizes that it states may be those of all its ranks together."""
+    return any(map(is_distributed, own_parameters(module)))
+
+
+def _product_of_shard(
+    module: nn.Module, given: Tensor, made: Tensor, whole_k: int, whole_n: int
+) -> Cost | None:
+    weight = module._parameters.get("weight")
+    # FSDP gathers the whole weight for the call, and has dropped it by now.
+    if weight is None or hasattr(module, "_get_fsdp_state") or not isinstance(module, nn.Linear):
+        return None
+    if weight.shape != (whole_n, whole_k) or not (given.numel() and made.numel()):
+        return None
+    n, k = local_part(weight).shape
+    # Its hooks may gather the rows before the product, or scatter them after it.
+    m = max(prod(given.shape[:-1]), prod(made.shape[:-1]))
+    moved = m * k * given.element_size() + weight_bytes(module) + m * n * made.element_size()
+    return formulas.product(m, k, n, bias=_has_bias(module), moved=moved)
+
+
+def convolution(module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Cost | None:
+    if is_sharded(module):
+        return None
     moved = _all_bytes(module, inputs, outputs)
     taps = prod(module.kernel_size)
     if module.transposed:
@@ -62,7 +89,7 @@ def convolution(module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) 
 
 def embedding(module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Cost | None:
     table = module.num_embeddings * module.embedding_dim
-    if not table:
+    if not table or is_sharded(module):
         return None
     rows_read = weight_bytes(module) * outputs[0].numel() // table
     indices = [each for each in inputs[:1] if not each.is_floating_point()]
@@ -81,7 +108,7 @@ def elementwise(brick: str) -> Formula:
 def experts(module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Cost | None:
     """For stacked weights. The integer input says which experts each token goes to."""
     routes = next((each for each in inputs if not each.is_floating_point()), None)
-    if routes is None or routes.dim() != 2 or not has_values(routes):
+    if routes is None or routes.dim() != 2 or not has_values(routes) or is_sharded(module):
         return None
     stacks = {name: each for name, each in module.named_parameters() if "scale" not in name}
     matrices = [each for each in stacks.values() if each.dim() == 3]

@@ -165,11 +165,26 @@ class Pass:
 
     def add_tokens(self, input: int, output: int) -> None:
         step = self.step
-        if step and self.owns_step and step.ended:
-            step.add_tokens(input, output)
-        elif step:
+        if step and not step.ended:
             before = step.implied_tokens or (0, 0)
             step.implied_tokens = (before[0] + input, before[1] + output)
+        elif step and self.owns_step:
+            step.add_tokens(input, output)
+
+    def add_prompt(self, tokens: int, context_tokens: int | None) -> None:
+        """What a device counted for us, perhaps only after the step had been counted."""
+        if (step := self.step) is None:
+            return
+        with ledger.lock:
+            if self.owns_step and context_tokens is not None:
+                step.set_context(context_tokens)
+            if not step.is_counted:
+                self.add_tokens(tokens, 0)
+            elif self.owns_step or step.tokens is step.implied_tokens:  # its owner gave none
+                step.add_tokens(tokens, 0)
+                step.implied_tokens = step.tokens
+                if len(step.requests) == 1 and step.requests[0].ended:
+                    ledger.drop("request_tokens", "late")
 
     def end(self, error: BaseException | None = None, since_ns: int | None = None) -> None:
         if self.ended:

@@ -18,6 +18,15 @@ def tensors_in(value: object, depth: int = _MAX_NESTING) -> Iterator[Tensor]:
             yield from tensors_in(item, depth - 1)
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """A distributed tensor has the shape of all its shards together. This is our own shard."""
+    return tensor if type(tensor) is Tensor else getattr(tensor, "_local_tensor", tensor)
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    return local_part(tensor) is not tensor
+
+
 def stored_bytes(tensor: Tensor) -> int:
     """A quantized tensor subclass reports a float dtype, but is stored as its inner tensors."""
     if flatten := getattr(tensor, "__tensor_flatten__", None):

@@ -91,6 +91,12 @@ class Step(StepWithGpuTime):
         if self.ended:
             self._count_late_tokens(input, output)
 
+    def set_context(self, tokens: int) -> None:
+        """For a step that began without knowing it. The caller holds the ledger's lock."""
+        self.context_tokens = tokens
+        if self.is_counted and ledger.enabled:
+            self._live_scope().add(context_tokens=tokens)
+
     def end(
         self,
         error: BaseException | None = None,

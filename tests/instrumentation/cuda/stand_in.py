@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 real = pytest.importorskip("cuda.bindings.driver")
 OK = real.CUresult.CUDA_SUCCESS
+RELAXED = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 SMALL_NS, LAUNCH_NS, EMPTY_KERNEL_NS = 2000, 20_000, 1000
 EVENT_NODE_NS = 7000
 
@@ -46,7 +47,9 @@ class Machine:
         self.device, self.streams = 0, {0: 0, 1: 0}
         self.free_ns = {}
         self.ran, self.calls, self.failing = [], [], set()
-        self.capture = None
+        self.capture, self.foreign_capture = None, False
+        self.modes = {}
+        """Each thread's capture mode."""
         self.offset, self.plays = 0, "meta"
         self.graphs, self.runnables, self.events, self.names = {}, {}, {}, {}
         self.ids = itertools.count(1)
@@ -56,6 +59,11 @@ class Machine:
         self.calls.append((name, arguments))
         if name in self.failing:
             raise RuntimeError(f"CUDA error in {name}")
+
+    def ask(self, name):
+        self.note(name)
+        is_relaxed = self.modes.get(threading.get_ident()) == RELAXED
+        assert is_relaxed or not self.foreign_capture
 
     def count(self, name):
         return sum(call == name for call, _ in self.calls)
@@ -118,12 +126,12 @@ class Machine:
                 self.ns = machine.occupy(machine.event_ns, stream)
 
             def query(self):
-                machine.note("query")
+                machine.ask("query")
                 assert machine.capture is None
                 return self.ns <= machine.clock()
 
             def elapsed_time(self, end):
-                machine.note("elapsed_time")
+                machine.ask("elapsed_time")
                 assert end.ns <= machine.clock()
                 assert end.device == self.device
                 return (end.ns - self.ns) / 1e6
@@ -223,6 +231,8 @@ class Ops(TorchDispatchMode):
 class Bindings:
     """Answers as `cuda.bindings.driver` documents, with its own types."""
 
+    CUstreamCaptureMode = real.CUstreamCaptureMode
+
     def __init__(self, machine):
         self._machine = machine
 
@@ -245,6 +255,11 @@ class Bindings:
     def _node(self, handle):
         graphs = self._machine.graphs.values()
         return next(graph.nodes[int(handle)] for graph in graphs if int(handle) in graph.nodes)
+
+    def _cuThreadExchangeStreamCaptureMode(self, mode):
+        modes, thread = self._machine.modes, threading.get_ident()
+        usual, modes[thread] = modes.get(thread, real.CUstreamCaptureMode(0)), mode
+        return (usual,)
 
     def _cuStreamGetCaptureInfo(self, stream):
         status = real.CUstreamCaptureStatus(int(self._machine.capture is not None))

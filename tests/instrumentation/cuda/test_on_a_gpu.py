@@ -1,11 +1,15 @@
 """The only tests that show anything about a real device."""
 
 import gc
+import multiprocessing
+import subprocess
+import sys
 import time
 
 import pytest
 import torch
 from instrumentation.cuda.scenes import device_bricks, drops
+from otlp_receiver import free_port
 from tiny_models import exactly, ids, tiny
 from torch import nn
 
@@ -190,6 +194,48 @@ def test_captures_succeed_while_answers_are_awaited_and_twins_are_dropped(full):
         del graph
         gc.collect()
     assert "Linear" in device_bricks(answered())
+
+
+def test_a_prompts_padding_is_counted_on_a_busy_device():
+    model, prompt = opscope.instrument(tiny().cuda()), ids(2, 5).cuda()
+    mask = torch.tensor([[0, 0, 1, 1, 1], [1] * 5], device="cuda")
+    with capture():
+        torch.cuda._sleep(1_000_000_000)
+        model(prompt, attention_mask=mask)
+        assert answered().tokens["input"] == 8
+    opscope.uninstrument(model)
+
+
+def test_a_child_can_be_forked_while_events_are_awaited(full):
+    with opscope.brick("Mine", device="cuda"):
+        torch.cuda._sleep(2_000_000_000)
+    child = multiprocessing.get_context("fork").Process(target=gc.collect)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+UNAWARE_PROGRAM = """
+import torch
+weight = torch.randn(2048, 2048, device="cuda", dtype=torch.bfloat16)
+weight @ weight
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    result = (weight @ weight).relu()
+for _ in range(20):
+    graph.replay()
+    torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.parametrize(("level", "brick"), [("events", "CudaGraph"), ("full", "Linear")])
+def test_opscope_run_gives_device_bricks(tmp_path, monkeypatch, level, brick):
+    monkeypatch.setenv("OPSCOPE_DEVICE_TIMING", level)
+    monkeypatch.setenv("OPSCOPE_TRACE_EVERY", "3")
+    saved = tmp_path / "profile.json"
+    run = [sys.executable, "-m", "otel_opscope", "run", "--port", str(free_port()), "--save", saved]
+    subprocess.run([*run, "--", sys.executable, "-c", UNAWARE_PROGRAM], check=True)
+    assert brick in device_bricks(opscope.load(saved))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

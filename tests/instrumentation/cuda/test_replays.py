@@ -81,7 +81,8 @@ def test_by_default_a_graph_is_timed_whole_and_nothing_else_is_touched(pretend):
     }
     assert (profile.steps[0].gpu_ns, profile.steps[0].gap_ns) == (3 * 420_000, 3_000_000)
     assert [(row.name, row.total_ns) for row in profile.thunks] == [("GraphLaunch", 60_000)]
-    assert {name for name, _ in machine.calls} == {"replay", "record", "query", "elapsed_time"}
+    asking = {"cuThreadExchangeStreamCaptureMode", "query", "elapsed_time"}
+    assert {name for name, _ in machine.calls} == {"replay", "record", *asking}
 
 
 def test_when_off_no_call_is_made(pretend):
@@ -360,7 +361,7 @@ def test_the_real_bindings_accept_the_arguments_of_every_call(pretend):
     answered(machine)
     cuda.stop()
     made = {(name, len(given)): given for name, given in machine.calls if name.startswith("cu")}
-    assert len({name for name, _ in made}) == 15
+    assert len({name for name, _ in made}) == 16
     for (name, _), given in made.items():
         with pytest.raises(no_driver):  # which comes only once the arguments are converted
             getattr(real, name)(*given)

@@ -1,9 +1,12 @@
 """Every CUDA call that we make. None of them waits for the device.
 
-Events and streams are torch's, which picks the context. Only graphs need `cuda-bindings`.
+Events and streams are torch's, which picks the context. Only twins need `cuda-bindings`.
 """
 
-from collections.abc import Iterable, Sequence
+import ctypes
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,9 +26,17 @@ class Stream(NamedTuple):
     handle: int
 
 
-class Event(NamedTuple):
-    device: int
-    inner: Any
+class Event:
+    copied: Any = None
+    """A tensor on the host, which is filled by the time that the event is done."""
+
+    def __init__(self, device: int, inner: Any) -> None:
+        self.device, self.inner, self._process = device, inner, os.getpid()
+
+    def __del__(self, getpid: Any = os.getpid, keep: Any = ctypes.pythonapi.Py_IncRef) -> None:
+        # torch's destructors call CUDA, which fails in a forked child and so aborts it.
+        if getpid() != self._process:
+            keep(ctypes.py_object((self.inner, self.copied)))
 
 
 class Driver:
@@ -49,13 +60,18 @@ class Driver:
         event.record(self._as_torch(stream))
         return Event(stream.device, event)
 
+    def copy_to_host(self, tensor: Any, stream: Stream) -> Event:
+        copied = tensor.to("cpu", non_blocking=True)
+        event = self.mark(stream)
+        event.copied = copied
+        return event
+
     def is_done(self, event: Event) -> bool:
-        # On a new thread, a bare query would make a context on device 0.
-        with torch.cuda.device(event.device):
+        with self._asking(event.device):
             return bool(event.inner.query())
 
     def between_ns(self, events: Iterable[tuple[Event, Event]], device: int) -> list[int]:
-        with torch.cuda.device(device):
+        with self._asking(device):
             return [round(start.inner.elapsed_time(end.inner) * 1e6) for start, end in events]
 
     def spin(self, stream: Stream, ns: int) -> None:
@@ -145,6 +161,24 @@ class Driver:
     def destroy_runnable(self, runnable: Any, device: int) -> None:
         with torch.cuda.device(device):
             self._call("cuGraphExecDestroy", runnable)
+
+    @contextmanager
+    def _asking(self, device: int) -> Iterator[None]:
+        """A bare query could end another thread's capture, or make a context on device 0."""
+        with torch.cuda.device(device):
+            if self.api is None:
+                yield
+                return
+            exchange = "cuThreadExchangeStreamCaptureMode"
+            (usual,) = self._call(exchange, self._relaxed)
+            try:
+                yield
+            finally:
+                self._call(exchange, usual)
+
+    @cached_property
+    def _relaxed(self) -> Any:
+        return self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
     def _as_torch(self, stream: Stream) -> Any:
         if not stream.handle:

@@ -16,7 +16,7 @@ from otel_opscope.instrumentation.compilation import never_compiled
 from otel_opscope.instrumentation.cuda.parts import Operands, Part, op_part
 from otel_opscope.instrumentation.cuda.state import gpu
 from otel_opscope.instrumentation.guard import guarded
-from otel_opscope.instrumentation.tensors import tensors_in
+from otel_opscope.instrumentation.tensors import is_distributed, tensors_in
 from otel_opscope.timers.backend import recorder
 from otel_opscope.timers.device_work import NO_COST
 from otel_opscope.timers.sites import THUNK, Site, named_site
@@ -202,7 +202,7 @@ def describe(value: Any) -> Any:
     """A tensor's shape and size, without the tensor. Anything else is left as it is."""
     if not isinstance(value, torch.Tensor):
         return value
-    if value.is_nested or value.layout != torch.strided:
+    if value.is_nested or value.layout != torch.strided or is_distributed(value):
         return None
     dims, width = list(value.shape), value.element_size()
     sizes = zip(dims, value.stride(), strict=True)

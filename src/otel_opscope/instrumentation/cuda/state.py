@@ -27,12 +27,18 @@ class Gpu:
         self.unfreed: deque[Callable[[], None]] = deque()
         self.twin_bias_ns: dict[int, float] = {}
         self.event_bias_ns: dict[int, float] = {}
+        self._first_settings = process.settings
         self.disturbances = 0
         """Counts what makes a plain pair of events misleading: a model's eager pass, or a delay."""
 
     @property
     def level(self) -> str:
-        return "off" if self.failed or not ledger.enabled else process.settings.device_timing
+        settings = process.settings
+        # Only `start()` and `shutdown()` replace the settings.
+        is_shut_down = process.started is None and settings is not self._first_settings
+        return (
+            "off" if self.failed or is_shut_down or not ledger.enabled else settings.device_timing
+        )
 
     @property
     def is_capturing(self) -> bool:
@@ -68,6 +74,7 @@ class Gpu:
         """A forked child cannot use its parent's CUDA objects."""
         self.lock = threading.RLock()
         self.unfreed.clear()
+        self._first_settings = process.settings  # its exporters start only once it times something
 
 
 gpu = Gpu()

@@ -36,7 +36,7 @@ def start() -> None:
         if _held:
             return
         _held.append(undo := ExitStack())
-        kind = torch.cuda.CUDAGraph
+        kind = torch.cuda.graphs.CUDAGraph  # a host may have put a subclass in `torch.cuda`
         # `replay` is patched beneath torch's own hooks, which must run for a twin as well.
         wanted = [(kind.__mro__[1], "replay", _replaying), (kind, "capture_begin", _beginning)]
         wanted += [(kind, name, _ending) for name in ("capture_end", "capture_end_pre")]
