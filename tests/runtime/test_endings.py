@@ -5,7 +5,7 @@ from launching import Program, script
 from otlp_receiver import Receiver
 
 PRELUDE = """
-import ctypes, os, signal, threading, time
+import _signal, ctypes, os, signal, threading, time
 import otel_opscope as opscope
 from otel_opscope.timers.ledger import ledger
 
@@ -114,9 +114,38 @@ def test_an_immediate_exit_exports_and_keeps_its_status(start, receiver):
 
 def test_shutdown_puts_everything_back(start):
     body = """
-state = lambda: (os._exit, signal.signal, signal.getsignal, signal.set_wakeup_fd(-1))
+state = lambda: (os._exit, _signal.signal, _signal.getsignal, signal.set_wakeup_fd(-1))
 before = state(); work(); opscope.shutdown()
 say(state() == before, signal.getsignal(signal.SIGTERM).name)
 """
     with start(body) as host:
         assert host.hear() == "True SIG_DFL"
+
+
+def test_functions_imported_before_we_started_hide_our_handler_and_still_pickle(start):
+    body = """
+import pickle
+from signal import getsignal, signal as set_handler
+work()
+functions = [set_handler, signal.signal, signal.set_wakeup_fd, os._exit]
+say(getsignal(15).name, set_handler(15, print).name, signal.set_wakeup_fd(-1))
+say(pickle.loads(pickle.dumps(functions)) == functions)
+"""
+    with start(body) as host:
+        assert (host.hear(), host.hear()) == ("SIG_DFL SIG_DFL -1", "True")
+
+
+def test_a_loop_that_puts_our_wakeup_descriptor_back_writes_into_no_file_of_the_hosts(start):
+    body = """
+from signal import set_wakeup_fd
+work()
+reader, writer = os.pipe(); os.set_blocking(writer, False)
+saved = set_wakeup_fd(writer)
+signal.signal(signal.SIGTERM, lambda *_: None)
+files = [os.open("data", os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK) for _ in range(20)]
+set_wakeup_fd(saved)
+signal.raise_signal(signal.SIGTERM)
+say(os.path.getsize("data"))
+"""
+    with start(body) as host:
+        assert (host.hear(), host.wait()) == ("0", 0)

@@ -5,6 +5,7 @@ Our SIGTERM handler only ever stands in for the default action, and `signal.sign
 restores the default and signals itself, as uvicorn does, still comes by us.
 """
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import contextlib
 import functools
@@ -13,7 +14,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from signal import SIG_DFL, SIGTERM
+from signal import SIGTERM
 from typing import Any, NoReturn
 
 from otel_opscope.runtime.patches import Patch
@@ -21,7 +22,9 @@ from otel_opscope.timers.ledger import ledger
 
 PATIENCE_SECONDS = 1.9
 _MAIN_THREAD_SECONDS = 0.05
-_set_handler, _get_handler = signal.signal, signal.getsignal
+# `signal` calls these by name, so patching them also reaches `from signal import signal`.
+_set_handler, _get_handler, SIG_DFL = _signal.signal, _signal.getsignal, _signal.SIG_DFL
+_set_wakeup = signal.set_wakeup_fd
 
 
 class Endings:
@@ -29,7 +32,9 @@ class Endings:
         self._last_words = last_words
         self._patches: list[Patch] = []
         self._armed_in: int | None = None
-        self._pipe: tuple[int, int] | None = None
+        self._reader: int | None = None
+        self._writer: int | None = None
+        """Its number stays ours for good: an event loop may have saved it, to put it back."""
         self._said: Any = None  # a lock, free once the last words have been said
         self._handler = self._terminated
 
@@ -52,12 +57,16 @@ class Endings:
     def forked(self) -> None:
         """The child has no watcher, and most children time nothing."""
         self._armed_in = self._said = None
-        if self._pipe:
-            os.close(self._pipe[0])
+        if self._reader is not None:
+            os.close(self._reader)
         self._step_aside()
+        if self._writer is not None:  # a daemon will close every descriptor, and use them anew
+            os.close(self._writer)
+        self._reader = self._writer = None
 
     def _new_patches(self) -> list[Patch]:
-        exit_now, set_handler, get_handler = os._exit, signal.signal, signal.getsignal
+        exit_now, set_handler, get_handler = os._exit, _signal.signal, _signal.getsignal
+        set_wakeup = signal.set_wakeup_fd
 
         @functools.wraps(exit_now)
         def exit_after_us(status: int) -> NoReturn:
@@ -79,10 +88,20 @@ class Endings:
             handler = get_handler(signalnum)
             return SIG_DFL if handler is self._handler else handler
 
+        @functools.wraps(set_wakeup)
+        def set_wakeup_over_ours(*args: Any, **kwargs: Any) -> int:
+            earlier = set_wakeup(*args, **kwargs)
+            if args == (-1,) and self._reader is not None and self._writer is not None:
+                set_wakeup(self._writer, warn_on_full_buffer=False)
+            return -1 if earlier == self._writer else earlier
+
+        # `pickle` looks a function up in the module that it names.
+        exit_after_us.__module__, set_wakeup_over_ours.__module__ = "os", "signal"
         return [
             Patch(vars(os), "_exit", exit_after_us),
-            Patch(vars(signal), "signal", set_handler_over_ours),
-            Patch(vars(signal), "getsignal", get_handler_but_ours),
+            Patch(vars(_signal), "signal", set_handler_over_ours),
+            Patch(vars(_signal), "getsignal", get_handler_but_ours),
+            Patch(vars(signal), "set_wakeup_fd", set_wakeup_over_ours),
         ]
 
     def _stand_in(self) -> None:
@@ -91,7 +110,7 @@ class Endings:
             return
         # Only the main thread may set a handler, and some builds have no ctypes.
         with contextlib.suppress(ValueError, ImportError, AttributeError, OSError, RuntimeError):
-            if _get_handler(SIGTERM) is SIG_DFL and not _c_function("PyOS_getsig")(SIGTERM):
+            if _get_handler(SIGTERM) == SIG_DFL and not _c_function("PyOS_getsig")(SIGTERM):
                 _set_handler(SIGTERM, self._handler)
                 self._start_watching()
 
@@ -106,20 +125,30 @@ class Endings:
 
     def _start_watching(self) -> None:
         """A Python handler waits for the main thread, which a long C call may hold for ever."""
-        self._pipe = reader, writer = os.pipe()
-        os.set_blocking(writer, False)
+        reader, writer = os.pipe()
+        self._reader, writer = reader, self._write_to(writer)
         threading.Thread(
             target=self._watch, args=(reader,), name="opscope-sigterm", daemon=True
         ).start()
-        if (hosts := signal.set_wakeup_fd(writer, warn_on_full_buffer=False)) != -1:
-            signal.set_wakeup_fd(hosts)
+        if (hosts := _set_wakeup(writer, warn_on_full_buffer=False)) not in (-1, writer):
+            _set_wakeup(hosts)
 
     def _stop_watching(self) -> None:
-        if pipe := self._pipe:
-            if (hosts := signal.set_wakeup_fd(-1)) != pipe[1]:
-                signal.set_wakeup_fd(hosts)
-            self._pipe = None
-            os.close(pipe[1])
+        if self._writer is not None:
+            if (hosts := _set_wakeup(-1)) != self._writer:
+                _set_wakeup(hosts)
+            self._reader = None
+            with contextlib.suppress(OSError):
+                self._write_to(os.open(os.devnull, os.O_WRONLY))  # which ends the watcher
+
+    def _write_to(self, opened: int) -> int:
+        os.set_blocking(opened, False)
+        if self._writer is None:
+            self._writer = opened
+        elif opened != self._writer:
+            os.dup2(opened, self._writer, inheritable=False)
+            os.close(opened)
+        return self._writer
 
     def _watch(self, reader: int) -> None:
         with contextlib.suppress(OSError):
