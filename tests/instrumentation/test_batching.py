@@ -4,6 +4,8 @@ from otlp_receiver import wait_until
 from tiny_models import HEAD_SIZE, HEADS, LAYERS, ids, step_counts, tiny
 
 import otel_opscope as opscope
+from otel_opscope.attach import transformers_serve as serving
+from otel_opscope.instrumentation import batching
 from otel_opscope.instrumentation.batching import batching_patches
 
 pytestmark = pytest.mark.skipif(
@@ -117,3 +119,19 @@ def test_a_failing_model_fails_its_step_and_its_requests(live):
     manager.stop(block=True)
     assert [row.error for row in live.profile.requests] == ["ZeroDivisionError"]
     assert live.spans("prefill")[0].attributes["error.type"] == "ZeroDivisionError"
+
+
+def test_a_release_with_other_arguments_and_attributes_runs_on():
+    class Unknown:
+        pass
+
+    def original(self, *args, **kwargs):
+        return args, kwargs
+
+    wrappers = [
+        *(batching._cancel_request, batching._fail, batching._loop_body, batching._offload),
+        *(batching._new_token, batching._add_request, batching._generation_step),
+        *(serving._sending_origin, serving._from_origin, serving._queueing, serving._cancelling),
+    ]
+    for wrapper in wrappers:
+        assert wrapper(original, Unknown(), 1, new=2) == ((1,), {"new": 2})

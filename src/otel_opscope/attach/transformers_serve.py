@@ -61,23 +61,26 @@ def _noting_operation(original: Any, self: Any, /, *args: Any, **kwargs: Any) ->
     return original(self, *args, **kwargs)
 
 
-def _sending_origin(
-    original: Any, self: Any, method: str, args: Any, *more: Any, **kwargs: Any
-) -> Any:
+def _sending_origin(original: Any, self: Any, /, *given: Any, **kwargs: Any) -> Any:
     with guarded:
-        if method == "generate" and type(args[0]) is dict:
+        args = kwargs["args"]
+        if given == ("generate",) and type(args[0]) is dict:
             inputs = _Inputs(args[0])
             inputs.origin = Origin(current_context(), operation=_operation.get())
-            args = (inputs, *args[1:])
-    return original(self, method, args, *more, **kwargs)
+            kwargs["args"] = (inputs, *args[1:])
+    return original(self, *given, **kwargs)
 
 
-def _from_origin(original: Any, self: Any, id: int, inputs: Any, /, *args: Any) -> Any:
-    with coming_from(getattr(inputs, "origin", None)):
-        return original(self, id, inputs, *args)
+def _from_origin(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with coming_from(_origin_among(args)):
+        return original(self, *args, **kwargs)
 
 
-def _queueing(original: Any, self: Any, id: int, inputs: Any, /, *args: Any) -> Any:
+def _origin_among(args: tuple[Any, ...]) -> Origin | None:
+    return next((each.origin for each in args if isinstance(each, _Inputs)), None)
+
+
+def _queueing(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     request = None
     with guarded:
         if watched := watched_of(self.model):
@@ -85,10 +88,10 @@ def _queueing(original: Any, self: Any, id: int, inputs: Any, /, *args: Any) -> 
             if queued is None:
                 queued = _queued[self] = {}
                 self.queue.put = functools.partial(_put, self.queue.put, queued)
-            origin = getattr(inputs, "origin", None)
+            id, origin = args[0], _origin_among(args)
             request = queued[id] = start_request(watched.name, origin, waiting=True)
     try:
-        return original(self, id, inputs, *args)
+        return original(self, *args, **kwargs)
     except BaseException as error:
         if request:
             _queued[self].pop(id, None)
@@ -112,8 +115,8 @@ def _run(
         return function(*args, **kwargs)
 
 
-def _cancelling(original: Any, self: Any, id: int) -> Any:
+def _cancelling(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     with guarded:
-        if request := _queued.get(self, {}).pop(id, None):
+        if request := _queued.get(self, {}).pop(args[0], None):
             request.end()
-    return original(self, id)
+    return original(self, *args, **kwargs)

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from otel_opscope.instrumentation.guard import guarded
+from otel_opscope.instrumentation.tensors import named_arguments
 from otel_opscope.instrumentation.threads import handed_origin, start_request
 from otel_opscope.instrumentation.tripwires import watched_of
 from otel_opscope.runtime.patches import Patch, wrapping
@@ -164,43 +165,45 @@ def _add_request(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
         _adding.reset(token)
 
 
-def _new_state(original: Any, self: Any) -> None:
-    original(self)
+def _new_state(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
     if (adding := _adding.get()) and adding[0]:
         with guarded:
             adding[0].admit(self)
             adding.append(self.request_id)
 
 
-def _cancel_request(original: Any, self: Any, request_id: str) -> Any:
+def _cancel_request(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     with guarded:
         if batcher := _batchers.get(self.output_router):
-            batcher.end_job(request_id)
-    return original(self, request_id)
+            batcher.end_job(args[0] if args else kwargs["request_id"])
+    return original(self, *args, **kwargs)
 
 
-def _fail(original: Any, self: Any, state: Any, error: Exception) -> Any:
+def _fail(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     with guarded:
         if batcher := _batchers.get(self):
-            batcher.end_job(state.request_id, error)
-    return original(self, state, error)
+            given = named_arguments(("state", "error"), args, kwargs)
+            batcher.end_job(given["state"].request_id, given["error"])
+    return original(self, *args, **kwargs)
 
 
-def _loop_body(original: Any, self: Any, batch_processor: Any, bootstrapping: bool) -> Any:
+def _loop_body(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (batcher := _batcher_of(self)) is None:
-        return original(self, batch_processor, bootstrapping)
+        return original(self, *args, **kwargs)
     _looping.set(batcher)  # left set: the thread collects a last batch after its loop
     goes_on, failure = False, None
     try:
-        goes_on = original(self, batch_processor, bootstrapping)
+        goes_on = original(self, *args, **kwargs)
     except BaseException as error:
         failure = error
         raise
     finally:
         with guarded:
             batcher.end_step(failure)
-            batcher.report(batch_processor.cache)
-            if failure or not (goes_on or bootstrapping):
+            given = named_arguments(("batch_processor", "bootstrapping"), args, kwargs)
+            batcher.report(given["batch_processor"].cache)
+            if failure or not (goes_on or given["bootstrapping"]):
                 forget_engine(batcher.model, id(batcher))
     return goes_on
 
@@ -215,7 +218,11 @@ def _generation_step(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 def _new_token(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    before = len(self.generated_tokens)
+    try:
+        before = len(self.generated_tokens)
+    except Exception as error:
+        ledger.fault(error)
+        return original(self, *args, **kwargs)
     is_finished = original(self, *args, **kwargs)
     if batcher := _looping.get():
         try:
@@ -225,9 +232,12 @@ def _new_token(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     return is_finished
 
 
-def _offload(original: Any, self: Any) -> Any:
-    before = len(self.scheduler.active_requests)
-    result = original(self)
-    if batcher := _looping.get():
-        batcher.preempted += before - len(self.scheduler.active_requests)
+def _offload(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    before = None
+    with guarded:
+        before = len(self.scheduler.active_requests)
+    result = original(self, *args, **kwargs)
+    with guarded:
+        if before is not None and (batcher := _looping.get()):
+            batcher.preempted += before - len(self.scheduler.active_requests)
     return result
