@@ -293,3 +293,38 @@ def test_a_missing_program_is_one_line():
         2,
         "opscope run: no-such-program: No such file or directory\n",
     )
+
+
+def test_a_launcher_inside_another_sees_its_command_end(tmp_path):
+    with Launched(tmp_path, [*COMMAND, "run", "--port", "0", "--", "sh", "-c", "exit 7"]) as host:
+        assert host.process.wait(60) == 7
+
+
+def test_a_pool_that_replaces_and_then_terminates_its_workers_loses_nothing(launch):
+    source = """
+        from work import *
+        with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=3) as pool:
+            pool.map(work, [5] * 7, chunksize=1)
+    """
+    with launch(source) as host:
+        assert (host.wait(), host.saved.tokens["output"], drops(host.saved)) == (0, 35, {})
+
+
+def test_one_failed_handover_is_counted_and_loses_nothing(launch):
+    source = """
+        from work import *
+        import threading
+        from otel_opscope.runtime.tree import messages
+        send, failed = messages.send, threading.Event()
+        def fail_once(*_):
+            messages.send = send
+            failed.set()
+            raise MemoryError
+        messages.send = fail_once
+        work(1)
+        failed.wait()
+        work(2)
+    """
+    with launch(source) as host:
+        assert (host.wait(), host.saved.tokens["output"]) == (0, 3)
+        assert drops(host.saved) == {("measurement", "internal_error"): 1}

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 
 _PASSED_ON = "HUP INT QUIT TERM USR1 USR2 ALRM WINCH TTIN TTOU ABRT"
@@ -32,6 +33,9 @@ class Child:
 
     def wait(self) -> int:
         """Its exit code, or minus the signal that ended it."""
+        if self._waited:
+            waiter = threading.get_ident()
+            threading.Thread(target=self._wake_at_end, args=(waiter,), daemon=True).start()
         while self._process.returncode is None:
             if not self._waited:  # Windows gives Ctrl-C to every process of the console
                 with contextlib.suppress(KeyboardInterrupt):
@@ -50,6 +54,13 @@ class Child:
     def stop_passing_signals(self) -> None:
         if self._waited:
             signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+    def _wake_at_end(self, waiter: int) -> None:
+        """Under another launcher we have older threads, and one of them may take SIGCHLD."""
+        if hasattr(os, "waitid"):
+            with contextlib.suppress(ChildProcessError):
+                os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
+        signal.pthread_kill(waiter, signal.SIGCHLD)
 
     def _next_signal(self) -> tuple[int, bool]:
         if not hasattr(signal, "sigwaitinfo"):  # macOS does not say who sent it

@@ -39,6 +39,9 @@ class Member:
             self._hand_over(seconds, messages.ASK_FOR_ALL, is_last=True)
         except OSError as error:
             self._give_up(error)
+        except Exception as error:
+            ledger.fault(error)
+            return
         self._thread.join(max(0.0, deadline - time.monotonic()))
 
     def abandon(self) -> None:
@@ -50,14 +53,17 @@ class Member:
         try:
             while True:
                 start = time.thread_time()
-                self._hand_over(None, question)
+                try:
+                    self._hand_over(None, question)
+                except OSError:
+                    raise
+                except Exception as error:  # the next handover holds all that this one did
+                    ledger.fault(error)
                 if question != messages.ASK_FOR_ALL:
                     rest = max(_LEAST_SECONDS, (time.thread_time() - start) / _UNASKED_SHARE)
                 question = self._wait_for_question(rest)
         except OSError as error:
             self._give_up(error)
-        except Exception as error:
-            ledger.fault(error)
         self._socket.close()
 
     def _wait_for_question(self, seconds: float) -> bytes:
