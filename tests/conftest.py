@@ -1,9 +1,14 @@
 import os
+import signal
 
 import pytest
 
 import otel_opscope as opscope
 from otel_opscope.testing import FakeClock, capture
+
+# A shell's background jobs ignore Ctrl-C, and so would the programs that tests send it to.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -42,7 +42,7 @@ def flush(timeout: float = 5.0) -> bool:
 
 
 def shutdown() -> None:
-    """Flushes briefly and stops the exporters. Timers and instrumented models go on counting."""
+    """Flushes briefly, and stops the exporters and device timing. Counting goes on."""
     process.shutdown()
 
 
