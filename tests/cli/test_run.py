@@ -230,6 +230,14 @@ def test_the_tree_pushes_as_one_instance(launch):
     assert point.exemplars
 
 
+def test_the_operators_instance_id_names_the_whole_tree(launch):
+    source = "from work import *; work(1); os.wait() if os.fork() else work(1)"
+    named = {"OTEL_RESOURCE_ATTRIBUTES": "service.instance.id=pod-7", "OPSCOPE_TRACE_EVERY": "1"}
+    with Receiver() as receiver, launch(source, **receiver.environment, **named) as host:
+        assert host.wait() == 0
+    assert [attributes(each)["service.instance.id"] for each in receiver.resources] == ["pod-7"] * 2
+
+
 def test_a_taken_port_is_one_warning_and_the_host_runs_on(launch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -1,7 +1,7 @@
 import pytest
 import transformers
 from otlp_receiver import wait_until
-from tiny_models import HEAD_SIZE, HEADS, LAYERS, ids, step_counts, tiny
+from tiny_models import HEAD_SIZE, HEADS, KEY_HEADS, LAYERS, ids, step_counts, tiny
 
 import otel_opscope as opscope
 from otel_opscope.attach import transformers_serve as serving
@@ -60,6 +60,8 @@ def test_steps_have_their_sequences_context_and_attention_cost(live):
     assert (decode.count, decode.sequences, decode.context_tokens) == (2, 3, (8 + 4) + 9)
     attention = live.brick("FusedAttention", step="decode")
     assert attention.flops == 4 * HEAD_SIZE * HEADS * LAYERS * 21
+    # Three new tokens' keys and values, of four bytes, each read and written.
+    assert live.brick("KvCache", step="decode").bytes == 3 * 2 * KEY_HEADS * HEAD_SIZE * LAYERS * 8
 
 
 def test_requests_and_shared_steps_link_to_each_other_and_parts_add_up(live):

@@ -1,7 +1,6 @@
 """Turns automatic instrumentation on in this process, library by library as each is imported."""
 
 import importlib
-import os
 import sys
 from contextlib import ExitStack
 from functools import partial
@@ -10,9 +9,7 @@ from otel_opscope.attach.bootstrap.opscope_adapters import ADAPTERS
 from otel_opscope.attach.bootstrap.opscope_import_hooks import ImportHooks
 from otel_opscope.instrumentation.guard import guarded
 from otel_opscope.runtime.process import process
-from otel_opscope.runtime.settings import _flag as is_on
-
-VARIABLE = "OPSCOPE_ATTACH"
+from otel_opscope.runtime.settings import ATTACH_VARIABLE, is_set
 
 _hooks = ImportHooks()
 _active: list[ExitStack] = []  # at most one; closing it undoes the adapters
@@ -22,7 +19,7 @@ _servers: set[str] = set()
 
 def is_requested() -> bool:
     """Whether `opscope run`, `opentelemetry-instrument` or the operator has asked for us."""
-    return is_on(os.environ.get(VARIABLE, ""))
+    return is_set(ATTACH_VARIABLE)
 
 
 def activate() -> None:

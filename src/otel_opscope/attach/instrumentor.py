@@ -8,6 +8,7 @@ from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 
 from otel_opscope.attach import activation
 from otel_opscope.runtime.process import process
+from otel_opscope.runtime.settings import ATTACH_VARIABLE
 
 
 class OpscopeInstrumentor(BaseInstrumentor):
@@ -15,7 +16,7 @@ class OpscopeInstrumentor(BaseInstrumentor):
         return ()
 
     def _instrument(self, **kwargs: Any) -> None:
-        os.environ.setdefault(activation.VARIABLE, "1")  # vLLM's plugins look for it
+        os.environ.setdefault(ATTACH_VARIABLE, "1")  # vLLM's plugins look for it
         activation.activate()
         if provider := kwargs.get("tracer_provider"):
             from otel_opscope.api import start
@@ -23,6 +24,6 @@ class OpscopeInstrumentor(BaseInstrumentor):
             start(provider)
 
     def _uninstrument(self, **kwargs: Any) -> None:
-        os.environ.pop(activation.VARIABLE, None)
+        os.environ.pop(ATTACH_VARIABLE, None)
         activation.deactivate()
         process.shutdown()

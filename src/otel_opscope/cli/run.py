@@ -7,23 +7,14 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry
-
-from otel_opscope.attach import activation, bootstrap
+from otel_opscope.attach import bootstrap
 from otel_opscope.cli.child import Child, end_like
 from otel_opscope.cli.options import between
-from otel_opscope.cli.run_report import final_report
-from otel_opscope.cost.measured import read_measured
 from otel_opscope.report.layout import printable
-from otel_opscope.results import Profile
-from otel_opscope.runtime import warm_up
-from otel_opscope.runtime.exporters import Destinations
-from otel_opscope.runtime.process import process
-from otel_opscope.runtime.settings import Settings, read_settings
-from otel_opscope.runtime.tree.hub import Hub
+from otel_opscope.runtime.settings import ATTACH_VARIABLE, REPORT_VARIABLE, Settings, read_settings
+from otel_opscope.runtime.tree.address import listen
 
 DEFAULT_PORT = 9464
-_STRAGGLER_SECONDS = 1.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,15 +41,23 @@ def run(chosen: argparse.Namespace) -> int:
     if chosen.save:
         _check_writable(Path(chosen.save))
 
-    hub = process.place.become_hub()
-    child = Child(command, _environment(settings, details_more=chosen.report))
+    listening = listen()
+    child, launcher = Child(command, _environment(settings, details_more=chosen.report)), None
     try:
-        _export(hub, settings)
+        from otel_opscope.cli.launcher import (
+            Launcher,
+        )  # only now: its imports would delay the start
+
+        launcher = Launcher(*listening, settings)
+        for note in launcher.notes():
+            _say(note)
     except Exception as error:  # the command is running, and must not suffer for it
+        listening[0].close()
         _say(f"metrics are not exported: {error}")
     status = child.wait()
     try:
-        _conclude(hub, chosen)
+        if launcher:
+            launcher.conclude(chosen.save, reports=chosen.report)
     except (OSError, ValueError) as error:
         if not status:
             raise
@@ -72,33 +71,9 @@ def _environment(settings: Settings, *, details_more: bool) -> dict[str, str]:
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")])),
         "OPSCOPE_PORT": str(settings.port),
-        activation.VARIABLE: "1",
-        warm_up.VARIABLE: "1" if details_more else "",
+        ATTACH_VARIABLE: "1",
+        REPORT_VARIABLE: "1" if details_more else "",
     }
-
-
-def _export(hub: Hub, settings: Settings) -> None:
-    hub.start()
-    # Our own processor time and memory would pass for the server's in the default registry.
-    process.start(Destinations(registry=CollectorRegistry()), settings)
-    if url := process.exporters and process.exporters.url:
-        _say(f"the live page is at {url}/ and the metrics at {url}/metrics")
-    if not (settings.peak_flops_per_second or settings.peak_bytes_per_second or read_measured()):
-        _say("ops on this CPU have no roofline until you run `opscope peaks` once")
-
-
-def _conclude(hub: Hub, chosen: argparse.Namespace) -> None:
-    hub.wait_for_members(_STRAGGLER_SECONDS)
-    exporters = process.exporters
-    profile = Profile(**vars(exporters.read(close_up=True).profile)) if exporters else Profile()
-    try:
-        if chosen.save:
-            profile.save(chosen.save)
-    finally:
-        process.shutdown()
-        if chosen.report:
-            sys.stdout.write(final_report(profile, hub.warm_up()))
-            sys.stdout.flush()
 
 
 def _check_writable(path: Path) -> None:

@@ -85,6 +85,10 @@ def make_resource() -> Resource:
     return resource if "service.instance.id" in resource.attributes else new_instance(resource)
 
 
+def stated_instance() -> str:
+    return str(OTELResourceDetector().detect().attributes.get("service.instance.id", ""))
+
+
 def new_instance(resource: Resource) -> Resource:
     """The same service in this process. A fork must never share its parent's id."""
     return as_instance(resource, str(uuid.uuid4()))

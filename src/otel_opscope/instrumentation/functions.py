@@ -35,6 +35,10 @@ BRICKS: dict[Use, str] = {
     "cache": "KvCache",
 }
 _SDPA = "scaled_dot_product_attention"
+_CACHES = (
+    ("transformers.cache_utils", "Cache"),
+    ("transformers.generation.continuous_batching.cache", "PagedAttentionCache"),
+)
 _GLOBALS: tuple[tuple[re.Pattern[str], Use], ...] = (
     (re.compile(_SDPA), "sdpa"),
     (re.compile(r"\w*eager_attention_forward"), "transformers_eager"),
@@ -67,9 +71,9 @@ def shared_functions(modules: Iterable[nn.Module]) -> list[Shared]:
     """Those that these modules' code names. The caller holds the patches' lock."""
     codes = {id(code): code for code in map(code_of, modules)}.values()
     found = [each for code in codes for body in code.bodies for each in _named_in(*body)]
-    cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", None)
-    if cache and any(code.mentions("update") for code in codes):
-        found.append(_share(cache, "update", "cache", lambda: vars(cache)["update"]))
+    for module, name in _CACHES if any(code.mentions("update") for code in codes) else ():
+        if "update" in vars(cache := getattr(sys.modules.get(module), name, object)):
+            found.append(_share(cache, "update", "cache", partial(vars(cache).get, "update")))
     return list(dict.fromkeys(found))
 
 

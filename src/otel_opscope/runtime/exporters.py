@@ -94,7 +94,7 @@ class Exporters:
         # A fork starts us under the ledger's lock, where waiting for the detectors could hang.
         resource = otlp.new_instance(parent._resource) if parent else otlp.make_resource()
         if tree := to.member_of or (to.hub and to.hub.address):
-            resource = otlp.as_instance(resource, tree.instance)
+            resource = otlp.as_instance(resource, otlp.stated_instance() or tree.instance)
         self._resource: Resource = resource
         self._pump = _started(
             "Spans are not exported", SpanPump, to.tracer_provider, resource, self._settle

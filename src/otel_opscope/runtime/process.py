@@ -13,6 +13,7 @@ from otel_opscope.runtime.endings import Endings
 from otel_opscope.runtime.fork_gate import fork_gate
 from otel_opscope.runtime.governor import Governor
 from otel_opscope.runtime.settings import Settings, read_settings
+from otel_opscope.runtime.tree.address import listen
 from otel_opscope.runtime.tree.place import Place
 from otel_opscope.timers import awaiting, kept_steps
 from otel_opscope.timers.backend import warn_if_unbuilt
@@ -81,7 +82,7 @@ class Process:
                 return
             self.endings.arm()
             if is_hub:
-                self.place.become_hub().start()
+                self.place.become_hub(*listen())
             if is_hub or ledger.scopes or ledger.regions:
                 self._start_unasked()
             else:

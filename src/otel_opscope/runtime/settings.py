@@ -9,6 +9,8 @@ from typing import Any
 
 from otel_opscope.formats.options import ReadOptions
 
+ATTACH_VARIABLE, REPORT_VARIABLE = "OPSCOPE_ATTACH", "OPSCOPE_REPORT"
+"""Flags that `opscope run` sets for its processes."""
 _OFF = ("", "0", "false", "off", "no")
 
 
@@ -25,6 +27,10 @@ class Settings:
     encode_profile: bool = False
     split_kernels: bool = False
     device_timing: str = "events"
+
+
+def is_set(variable: str) -> bool:
+    return _flag(os.environ.get(variable, ""))
 
 
 def _flag(value: Any) -> bool:

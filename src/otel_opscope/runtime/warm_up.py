@@ -9,7 +9,6 @@ from otel_opscope.timers.ledger import ledger
 from otel_opscope.timers.reading import read_profile
 from otel_opscope.timers.steps import Step
 
-VARIABLE = "OPSCOPE_REPORT"
 # Up to so many steps of a kind, one in so many is detailed. After that the budget decides.
 _DETAIL_EVERY = {9: 1, 137: 4}
 _BY_STEP = ("steps", "bricks", "thunks", "phases", "kernels")

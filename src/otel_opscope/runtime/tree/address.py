@@ -1,11 +1,14 @@
 """How a process learns that it is in a tree, and where the hub is."""
 
 import os
+import socket
+import uuid
 from typing import NamedTuple
 
 VARIABLE = "OPSCOPE_HUB"
 HOST = "127.0.0.1"
 """Not a Unix socket: workers often run as another user, or in another root folder."""
+MAX_CONNECTIONS = 1024
 
 
 class HubAddress(NamedTuple):
@@ -13,10 +16,19 @@ class HubAddress(NamedTuple):
     secret: str
     """A member sends it first, so that no other user of the machine can add to the numbers."""
     instance: str
-    """The tree's `service.instance.id`."""
+    """The tree's `service.instance.id`, unless the operator has given one."""
 
     def __str__(self) -> str:
         return ":".join(map(str, self))
+
+
+def listen() -> tuple[socket.socket, HubAddress]:
+    """For the processes that this one starts from now on. They wait until a hub takes it over."""
+    listener = socket.create_server((HOST, 0), backlog=MAX_CONNECTIONS)
+    listener.settimeout(None)  # the host may have set a default
+    address = HubAddress(listener.getsockname()[1], os.urandom(16).hex(), str(uuid.uuid4()))
+    os.environ[VARIABLE] = str(address)
+    return listener, address
 
 
 def inherited_address() -> HubAddress | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import hmac
-import secrets
 import socket
 import threading
 import time
@@ -13,13 +12,12 @@ from otel_opscope.data.profile import Aggregates
 from otel_opscope.export.catalogue import Reading
 from otel_opscope.runtime.overhead import counted_as_overhead
 from otel_opscope.runtime.tree import messages
-from otel_opscope.runtime.tree.address import HOST, HubAddress
+from otel_opscope.runtime.tree.address import MAX_CONNECTIONS, HubAddress
 from otel_opscope.runtime.tree.messages import Handover
 from otel_opscope.runtime.tree.totals import Totals
 from otel_opscope.timers.ledger import ledger
 
 ANSWER_SECONDS = 2.0
-MAX_CONNECTIONS = 1024
 _GREETING_SECONDS = 10.0
 
 
@@ -30,10 +28,8 @@ class _Link:
 
 
 class Hub:
-    def __init__(self, instance: str) -> None:
-        self._listener = socket.create_server((HOST, 0), backlog=MAX_CONNECTIONS)
-        self._listener.settimeout(None)  # the host may have set a default
-        self.address = HubAddress(self._listener.getsockname()[1], secrets.token_hex(16), instance)
+    def __init__(self, listener: socket.socket, address: HubAddress) -> None:
+        self._listener, self.address = listener, address
         self._links: dict[socket.socket, _Link] = {}
         self._gone = Totals()
         self._changed = threading.Condition()
@@ -66,6 +62,12 @@ class Hub:
 
     def wait_for_members(self, seconds: float) -> None:
         """Workers often end a moment after the process that started them."""
+        # Connections are taken in order, so once ours has been closed none is still queued.
+        with contextlib.suppress(OSError), socket.socket() as last:
+            last.settimeout(seconds)
+            last.connect(self._listener.getsockname())
+            last.shutdown(socket.SHUT_WR)
+            last.recv(1)
         with self._changed:
             self._changed.wait_for(lambda: not self._links, seconds)
 

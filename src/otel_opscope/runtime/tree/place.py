@@ -1,12 +1,12 @@
 """This process's place in a tree: its hub, a member, or neither."""
 
-import os
+import socket
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from otel_opscope.data.profile import Aggregates
 from otel_opscope.runtime.lifetime import Lifetime
-from otel_opscope.runtime.tree import address
+from otel_opscope.runtime.settings import REPORT_VARIABLE, is_set
 from otel_opscope.runtime.tree.address import HubAddress, inherited_address
 from otel_opscope.timers.reading import read_gauges
 
@@ -36,14 +36,11 @@ class Place:
         self.above = None if self.hub else inherited_address()
         return self.above is not None
 
-    def become_hub(self) -> "Hub":
-        """For the processes that this one starts from now on. The caller starts the hub."""
-        from otel_opscope.export.otlp import make_resource
+    def become_hub(self, listener: socket.socket, address: HubAddress) -> "Hub":
         from otel_opscope.runtime.tree.hub import Hub
 
-        self.above = None
-        self.hub = Hub(str(make_resource().attributes["service.instance.id"]))
-        os.environ[address.VARIABLE] = str(self.hub.address)
+        self.above, self.hub = None, Hub(listener, address)
+        self.hub.start()
         return self.hub
 
     def join(self, to: "Destinations") -> "Destinations":
@@ -52,7 +49,7 @@ class Place:
             from otel_opscope.runtime import warm_up
             from otel_opscope.runtime.tree.member import Member
 
-            self.warm_up = warm_up.WarmUp() if os.environ.get(warm_up.VARIABLE) else None
+            self.warm_up = warm_up.WarmUp() if is_set(REPORT_VARIABLE) else None
             self._member = Member(self.above, self._read)
             self._member.start()
         return replace(to, hub=self.hub, member_of=self.above)
