@@ -1,12 +1,15 @@
 """What a member hands to the hub. It is typed JSON, so the hub never runs what it is sent."""
 
 import socket
+from dataclasses import replace
+from typing import Any
 
 import msgspec
 
 from otel_opscope.data.gauges import Gauges
-from otel_opscope.data.profile import Aggregates, Peaks
+from otel_opscope.data.profile import TABLES, Aggregates, Peaks
 from otel_opscope.export.catalogue import Exemplar, Exemplars
+from otel_opscope.runtime.pauses import pauses
 
 MAX_MESSAGE_BYTES = 256 << 20
 _LENGTH_BYTES = 4
@@ -51,8 +54,20 @@ def ask(connection: socket.socket, *, close_up: bool) -> None:
 
 
 def send(connection: socket.socket, handover: Handover) -> None:
-    body = msgspec.json.encode(handover)
+    profile = _with_encoded_rows(handover.profile)
+    body = msgspec.json.encode(msgspec.structs.replace(handover, profile=profile))
     connection.sendall(len(body).to_bytes(_LENGTH_BYTES, "big") + body, _NO_SIGPIPE)
+
+
+def _with_encoded_rows(profile: Aggregates) -> Aggregates:
+    """Encoding them all in one call would hold the GIL for milliseconds."""
+    pause = pauses()
+    tables: dict[str, Any] = {name: [] for name in TABLES}
+    for name, encoded in tables.items():
+        for row in getattr(profile, name):
+            encoded.append(msgspec.Raw(msgspec.json.encode(row)))
+            pause()
+    return replace(profile, **tables)
 
 
 def receive(connection: socket.socket) -> Handover:
