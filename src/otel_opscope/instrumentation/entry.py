@@ -54,7 +54,7 @@ class Entry:
         module: Any = self.module()
         if is_dynamo_compiling():
             return (self.inner or module._call_impl)(*args, **kwargs)
-        since_ns, call = recorder.now(), None
+        call = None
         if self._travels:
             caller: Any = sys._getframe(1).f_locals.get("self")
             if caller is not module and getattr(caller, CALL_SLOT, None) is self:
@@ -64,6 +64,7 @@ class Entry:
             # Under a compiled caller, Dynamo would try to compile our bookkeeping too.
             dynamo = set_eval_frame(None)
             try:
+                since_ns = recorder.now()
                 if call := self._call(module):
                     call.enter(module, args, kwargs, dynamo is not None, since_ns)
             except Exception as error:
