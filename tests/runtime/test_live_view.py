@@ -54,8 +54,9 @@ def test_a_young_process_and_a_reset_are_shown_whole():
 
 def test_a_page_is_asked_to_come_back_when_half_the_budget_has_paid_for_it():
     host = Host(cost=0.024)
-    for _ in range(3):
-        host.look(2)
+    host.look()
+    assert host.figures["refresh_seconds"] == 2  # the first answer also pays for imports
+    host.look(2)
     assert host.figures["refresh_seconds"] == pytest.approx(0.025 / 0.0025)
 
 

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from otel_opscope.data.difference import since
 from otel_opscope.data.profile import Aggregates
@@ -34,7 +35,7 @@ class LiveView:
         self._lock = threading.Lock()
         self._history: deque[tuple[float, Aggregates]] = deque()
         self._answers: dict[bool, str] = {}
-        self._costs = deque([0.0], maxlen=2)
+        self._last_cost = 0.0
         self._began = self._repaid_at = wall_clock()
 
     def json(self, *, recent: bool) -> str:
@@ -43,23 +44,29 @@ class LiveView:
             now, start = self._wall_clock(), self._cpu_clock()
             owed = (self._repaid_at - now) * self._share
             if owed < _BURST_SECONDS or recent not in self._answers:
-                self._answers[recent] = self._fresh(now, recent)
-                self._costs.append(cost := self._cpu_clock() - start + _REQUEST_SECONDS)
-                self._repaid_at = max(now, self._repaid_at) + cost / self._share
+                figures = self._fresh(now, recent)
+                # The lesser, so that one import or garbage collection does not stall the page.
+                refresh = self._period(min(self._last_cost, self._cost_since(start)))
+                self._answers[recent] = view_json(figures | {"refresh_seconds": refresh})
+                self._last_cost = self._cost_since(start)
+                self._repaid_at = max(now, self._repaid_at) + self._last_cost / self._share
             return self._answers[recent]
 
-    def _fresh(self, now: float, recent: bool) -> str:
-        # The lesser, so that one import or garbage collection does not stall the page.
-        refresh = max(LEAST_REFRESH_SECONDS, min(self._costs) / self._share)
+    def _cost_since(self, start: float) -> float:
+        return self._cpu_clock() - start + _REQUEST_SECONDS
+
+    def _period(self, cost: float) -> float:
+        return max(LEAST_REFRESH_SECONDS, cost / self._share)
+
+    def _fresh(self, now: float, recent: bool) -> dict[str, Any]:
         profile, span = self._read_profile(), "Everything since the start"
-        baseline = self._remember(now, profile, longest=2 * MINUTE + 2 * refresh)
+        baseline = self._remember(now, profile, 2 * MINUTE + 2 * self._period(self._last_cost))
         # The profile's own age would not do: it stands still once a launcher's child has ended.
         if recent and now - self._began <= MINUTE and 0 < profile.wall_ns <= MINUTE * 10**9:
             span = "Everything, since it began under a minute ago"
         elif recent:
             profile, span = _recent(profile, baseline, now)
-        live = {"span": span, "refresh_seconds": refresh, "made_unix_seconds": time.time()}
-        return view_json(view(profile) | live)
+        return view(profile) | {"span": span, "made_unix_seconds": time.time()}
 
     def _remember(
         self, now: float, profile: Aggregates, longest: float
