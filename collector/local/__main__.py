@@ -16,6 +16,14 @@ _PUBLISHED = {
     ("alertmanager", 9093): "Alertmanager",
     ("jaeger", 16686): "Jaeger's API",
 }
+_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def _interrupt_once(*_: object) -> None:
+    """make repeats a signal that its group got, and that must not cut the stopping short."""
+    for number in _ENDINGS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def main() -> int:
@@ -23,7 +31,9 @@ def main() -> int:
     parser.add_argument("--build", action="store_true", help="only build the Go programs")
     parser.add_argument("--free-ports", action="store_true", help="not the usual ports")
     chosen = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in _ENDINGS:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _interrupt_once)
     try:
         if not chosen.build:  # before a long build, not after it
             programs.find("prometheus")

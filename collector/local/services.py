@@ -87,12 +87,15 @@ class Stack(contextlib.AbstractContextManager["Stack"]):
         process.wait()
 
     def __exit__(self, *_: object) -> None:
-        # Last first, so that a Collector can still hand over what it holds.
-        for name, process in reversed(list(self._processes.items())):
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_STOP_SECONDS)
-            self.kill(name)
+        try:
+            # Last first, so that a Collector can still hand over what it holds.
+            for process in reversed(self._processes.values()):
+                process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_STOP_SECONDS)
+        finally:
+            for name in list(self._processes):
+                self.kill(name)
 
     def _write_configs(self, name: str) -> None:
         copies = self.folder / name / "config"
