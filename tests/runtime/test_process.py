@@ -65,16 +65,18 @@ def test_importing_and_timing_start_nothing_and_load_no_back_end(tmp_path, http_
         import atexit, json, logging, sys, threading, weakref
         handlers = atexit._ncallbacks()
         import otel_opscope as opscope
-        with opscope.request(), opscope.step(), opscope.brick("Op"):
+        from otel_opscope import brick, request, step
+        imported = atexit._ncallbacks() - handlers
+        with request(), step(), brick("Op"):
             pass
         calls = opscope.snapshot().bricks[0].count
         loaded = sorted({name.partition(".")[0] for name in sys.modules})
         added = atexit._ncallbacks() - handlers
-        print(json.dumps([calls, threading.active_count(), added, loaded]))
+        print(json.dumps([calls, threading.active_count(), imported, added, loaded]))
     """
     done = run_script(tmp_path, source, OPSCOPE_PORT=str(free_port()))
     *counts, loaded = json.loads(done.stdout)
-    assert counts == [1, 1, 0]
+    assert counts == [1, 1, 0, 1]  # timing's one exit handler guards against a frozen thread
     heavy = {"torch", "transformers", "numpy", "opentelemetry", "prometheus_client", "grpc"}
     assert heavy.isdisjoint(loaded)
     assert (done.stderr, http_receiver.sizes) == ("", [])

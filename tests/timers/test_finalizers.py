@@ -50,8 +50,9 @@ AT_EXIT = """
             held.set()
             time.sleep(3600)
 
-    opscope.start()
-    opscope.shutdown()  # as at exit, where it runs before any thread is frozen
+    if sys.argv[2] == "started":
+        opscope.start()
+        opscope.shutdown()  # as at exit, where it runs before any thread is frozen
     opscope.brick("Op").record(0.001)
     unfinished, held = stream(), threading.Event()
     next(unfinished)
@@ -69,7 +70,8 @@ def test_a_finalizer_may_use_a_timer_in_the_middle_of_another(tmp_path):
     assert run_script(tmp_path, COLLECTED).stdout == "80 ()\n"
 
 
+@pytest.mark.parametrize("use", ["started", "timers only"])
 @pytest.mark.parametrize("collector", ["enabled", "disabled"])
-def test_timers_left_at_exit_do_not_wait_for_a_frozen_thread(tmp_path, collector):
-    done = run_script(tmp_path, AT_EXIT, collector)
+def test_timers_left_at_exit_do_not_wait_for_a_frozen_thread(tmp_path, collector, use):
+    done = run_script(tmp_path, AT_EXIT, collector, use)
     assert (done.stdout, done.stderr) == ("closed\n", "")

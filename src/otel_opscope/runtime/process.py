@@ -32,9 +32,9 @@ _DEVICE_SECONDS = 0.2
 
 
 def prepare_to_serve() -> None:
-    """Importing and timing do neither, since they must start nothing and print nothing."""
+    """Importing does neither, since it must start nothing and print nothing."""
     warn_if_unbuilt()
-    guard_exit()
+    guard_exit(ledger.renew_locks)
 
 
 class Process:

@@ -8,25 +8,19 @@ import atexit
 import gc
 import sys
 import threading
+from collections.abc import Callable
 from functools import cache
-
-from otel_opscope.timers.backend import recorder
-from otel_opscope.timers.ledger import ledger
 
 
 @cache
-def guard_exit() -> None:
-    atexit.register(_await_last_collection)
+def guard_exit(renew_locks: Callable[[], None]) -> None:
+    def on_collection(*_: object) -> None:
+        if sys.is_finalizing():
+            renew_locks()
 
+    def await_last_collection() -> None:
+        if threading.active_count() > 1:
+            gc.callbacks.append(on_collection)
+            gc.enable()
 
-def _await_last_collection() -> None:
-    if threading.active_count() > 1:
-        gc.callbacks.append(_renew_locks)
-        gc.enable()
-
-
-def _renew_locks(*_: object) -> None:
-    if sys.is_finalizing():
-        ledger.lock = threading.RLock()
-        if recorder.NAME == "python":
-            recorder._state.renew_lock()
+    atexit.register(await_last_collection)

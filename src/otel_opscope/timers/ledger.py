@@ -13,6 +13,7 @@ from otel_opscope.data.distribution import BOUNDS_NS
 from otel_opscope.data.rows import combine
 from otel_opscope.data.vocabulary import FOLDED, NO_STEP, OTHER_CATEGORY, VOCABULARY
 from otel_opscope.timers.backend import recorder
+from otel_opscope.timers.finalizing import guard_exit
 from otel_opscope.timers.label_sets import Activity, RegionSums, RequestSums, Scope
 from otel_opscope.timers.sites import DEVICE_BRICK, HOST_BRICK, TILE, Site
 
@@ -165,7 +166,13 @@ class Ledger:
         recorder.take_user_calls()
         recorder.current_step.set(None)
 
+    def renew_locks(self) -> None:
+        self.lock = threading.RLock()
+        if recorder.NAME == "python":
+            recorder._state.renew_lock()
+
     def _has_room(self, spare: int = 0) -> bool:
+        guard_exit(self.renew_locks)  # a program may use timers and never call `start`
         if notify := self.on_next_label_set:
             self.on_next_label_set = None
             notify()
