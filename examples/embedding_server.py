@@ -6,6 +6,7 @@ python examples/load_generator.py --route embeddings
 """
 
 import os
+import threading
 
 from fastapi import FastAPI
 from pydantic import BaseModel, Field
@@ -14,6 +15,8 @@ from sentence_transformers import SentenceTransformer
 MODEL = os.environ.get("EMBEDDING_MODEL", "sentence-transformers/all-MiniLM-L6-v2")
 
 model = SentenceTransformer(MODEL)
+# Each call sets the tokenizer's padding, so two threads must not use it at once.
+model_lock = threading.Lock()
 app = FastAPI()
 
 
@@ -29,8 +32,9 @@ def health():
 @app.post("/v1/embeddings")
 def embeddings(body: Texts):
     texts = [body.input] if isinstance(body.input, str) else body.input
-    vectors = model.encode(texts)
-    tokens = sum(map(len, model.tokenizer(texts, truncation=True)["input_ids"]))
+    with model_lock:
+        vectors = model.encode(texts)
+        tokens = sum(map(len, model.tokenizer(texts, truncation=True)["input_ids"]))
     return {
         "object": "list",
         "model": MODEL,

@@ -76,6 +76,8 @@ class _Tally:
                 probes[shared] = self._noting(BRICKS[shared.use], shared.original, cost, None)
                 shared.patch.hold()
                 undo.callback(shared.patch.release)
+            # Older transformers ask this of the meta device, where torch raises.
+            patches.hold(undo, patches.Patch(vars(torch), "is_autocast_enabled", lambda *_: False))
             undo.callback(active_probes.reset, active_probes.set(probes))
             yield
 
