@@ -318,6 +318,24 @@ def test_a_pool_that_replaces_and_then_terminates_its_workers_loses_nothing(laun
         assert (host.wait(), host.saved.tokens["output"], drops(host.saved)) == (0, 35, {})
 
 
+def test_a_sigterm_during_the_last_handover_loses_nothing_and_still_ends_the_process(launch):
+    source = """
+        from work import *
+        import signal
+        from otel_opscope.runtime.tree import messages
+        send = messages.send
+        def signal_first(connection, handover):
+            if handover.is_last:
+                signal.raise_signal(signal.SIGTERM)
+                send(connection, handover)
+        messages.send = signal_first
+        work(3)
+    """
+    with launch(source) as host:
+        assert host.wait() == -signal.SIGTERM
+        assert (host.saved.tokens["output"], drops(host.saved)) == (3, {})
+
+
 def test_one_failed_handover_is_counted_and_loses_nothing(launch):
     source = """
         from work import *

@@ -88,7 +88,10 @@ def _commands():
         for action in commands.choices[name]._actions:
             positionals += not action.option_strings
             for flag in action.option_strings or [f"argument {positionals}"]:
-                needed = "needs" if action.required and action.nargs != "..." else "takes"
+                # Older Pythons mark as required what may be empty.
+                needed = (
+                    "needs" if action.required and action.nargs not in ("...", "*") else "takes"
+                )
                 yield f"command {name} {needed} {flag}"
                 yield from (f"command {name} {flag} may be {each}" for each in action.choices or ())
     yield from (f"format {name}" for name in WRITERS)

@@ -344,10 +344,13 @@ def test_a_child_leaves_the_port_to_its_parent(run):
     assert run(source, free_port()).split() == ["10.0"] * 3
 
 
+# Once joblib is imported, the list also has methods of its own.
+METHODS = [each for each in multiprocessing.get_all_start_methods() if "loky" not in each]
+
+
 @pytest.mark.parametrize(
     ("method", "started"),
-    [(method, "at_import") for method in multiprocessing.get_all_start_methods()]
-    + [(multiprocessing.get_all_start_methods()[0], "in_the_child")],
+    [(method, "at_import") for method in METHODS] + [(METHODS[0], "in_the_child")],
 )
 def test_the_end_of_a_multiprocessing_child_exports_its_steps(run, http_receiver, method, started):
     source = """

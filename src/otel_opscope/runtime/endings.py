@@ -36,6 +36,7 @@ class Endings:
         self._writer: int | None = None
         """Its number stays ours for good: an event loop may have saved it, to put it back."""
         self._said: Any = None  # a lock, free once the last words have been said
+        self._is_exiting = self._is_terminated = False
         self._handler = self._terminated
 
     def arm(self) -> None:
@@ -54,9 +55,27 @@ class Endings:
             while self._patches:
                 self._patches.pop().release()
 
+    def at_exit(self) -> None:
+        """A SIGTERM meanwhile must wait: its handler would run on this thread, amid our locks."""
+        if self._said is not None or self._armed_in != os.getpid():
+            self._last_words()
+            return
+        said = _thread.allocate_lock()
+        said.acquire()
+        self._is_exiting, self._said = True, said
+        try:
+            self._speak(said)
+        finally:
+            self._said = None
+            self.disarm()
+            self._is_exiting = False
+            if self._is_terminated:
+                self._die()
+
     def forked(self) -> None:
         """The child has no watcher, and most children time nothing."""
         self._armed_in = self._said = None
+        self._is_exiting = self._is_terminated = False
         if self._reader is not None:
             os.close(self._reader)
         self._step_aside()
@@ -161,7 +180,9 @@ class Endings:
     def _terminated(self, number: int, frame: object) -> None:
         if _get_handler(SIGTERM) is not self._handler:  # a host's handler is calling the last one
             return
-        if self._said is None and ledger.lock._is_owned():  # type: ignore[attr-defined]
+        if self._is_exiting:
+            self._is_terminated = True
+        elif self._said is None and ledger.lock._is_owned():  # type: ignore[attr-defined]
             # No other thread could read the ledger, so ask again in a moment.
             _thread.start_new_thread(_signal_soon, ())
         else:

@@ -206,7 +206,7 @@ class Process:
         if exporters:
             exporters.stop()
         if not self.is_attached:
-            atexit.unregister(self._end)
+            atexit.unregister(self.endings.at_exit)
             self.endings.disarm()
         self._configure(read_settings({}, lenient=True))
 
@@ -218,8 +218,8 @@ class Process:
 
     def _exit_first(self) -> None:
         """Handlers run newest first, and our spans must reach a provider before it shuts down."""
-        atexit.unregister(self._end)
-        atexit.register(self._end)
+        atexit.unregister(self.endings.at_exit)
+        atexit.register(self.endings.at_exit)
 
     def _forked(self) -> None:
         fork_gate.after_fork_in_child()
