@@ -74,8 +74,7 @@ class _Tally:
             for shared in shared_functions(self._roles.callers):
                 cost = function_cost(shared.use, self.masks)
                 probes[shared] = self._noting(BRICKS[shared.use], shared.original, cost, None)
-                shared.patch.hold()
-                undo.callback(shared.patch.release)
+                patches.hold(undo, shared.patch)
             # Older transformers ask this of the meta device, where torch raises.
             patches.hold(undo, patches.Patch(vars(torch), "is_autocast_enabled", lambda *_: False))
             undo.callback(active_probes.reset, active_probes.set(probes))
