@@ -1,6 +1,7 @@
 """Every change that we make to somebody else's class, module or object, and how it is undone."""
 
 import functools
+import operator
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,6 +23,10 @@ class Patch:
     def __init__(self, owner: Any, name: str, replacement: object, purpose: str) -> None:
         """`owner` is a class, or a dictionary of names."""
         self._owner, self._name, self.replacement, self.purpose = owner, name, replacement, purpose
+        # Both are C, since a detailed step places and removes a dozen patches with cold caches.
+        is_table = isinstance(owner, dict)
+        self._current = functools.partial((owner if is_table else vars(owner)).get, name, _ABSENT)
+        self._set = functools.partial(operator.setitem if is_table else setattr, owner, name)
         self._original = self._current()
         self._holders = 0
         _made.add(self)
@@ -45,22 +50,12 @@ class Patch:
     def release(self) -> None:
         self._holders -= 1
         if not self._holders and self._current() is self.replacement:
-            self._set(self._original)
-
-    def _current(self) -> object:
-        names = self._owner if isinstance(self._owner, dict) else vars(self._owner)
-        return names.get(self._name, _ABSENT)
-
-    def _set(self, value: object) -> None:
-        if isinstance(self._owner, dict):
-            if value is _ABSENT:
+            if self._original is not _ABSENT:
+                self._set(self._original)
+            elif isinstance(self._owner, dict):
                 del self._owner[self._name]
             else:
-                self._owner[self._name] = value
-        elif value is _ABSENT:
-            delattr(self._owner, self._name)
-        else:
-            setattr(self._owner, self._name, value)
+                delattr(self._owner, self._name)
 
 
 def held_patches() -> list[Patch]:
