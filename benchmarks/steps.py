@@ -1,4 +1,4 @@
-"""What we cost models whose steps are short: a ranker and a two-layer Llama. The quick benchmark.
+"""What we cost models whose steps are short: a ranker and small Llamas. The quick benchmark.
 
 Every arm runs the same model object, so that none has a luckier heap. For each turn, our entry and
 patches are put in place or taken away. A turn is a few steps, since the machine's speed drifts.
@@ -13,10 +13,11 @@ import subprocess
 import sys
 import threading
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 from queue import SimpleQueue
 from typing import Any
 
@@ -49,12 +50,22 @@ def ranker() -> nn.Module:
     return nn.Sequential(*(each for _ in range(4) for each in (nn.Linear(512, 512), nn.ReLU())))
 
 
-def small_llama() -> Any:
+def small_llama(layers: int = 2) -> Any:
     sizes = {"vocab_size": 2048, "hidden_size": 256, "intermediate_size": 768}
     config = transformers.LlamaConfig(
-        **sizes, num_hidden_layers=2, num_attention_heads=4, pad_token_id=0
+        **sizes, num_hidden_layers=layers, num_attention_heads=4, pad_token_id=0
     )
     return transformers.LlamaForCausalLM(config)
+
+
+def _layers_for(step_seconds: float) -> int:
+    """The most that the small Llama can have, here, before its steps take longer than that."""
+
+    def seconds(layers: int) -> float:
+        work = smollm.generating(small_llama(layers).eval(), FEW)
+        return statistics.median(timeit.repeat(work, repeat=7, number=1)) / FEW
+
+    return next(each for each in count(2) if seconds(each + 1) > step_seconds)
 
 
 def _with_clock(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -264,6 +275,7 @@ def everything(title: str, model: Any, work: Any, turns: Any, limit: float, seco
     verdict = judged(found, limit) if control.low <= 1 <= control.high else "void: see the control"
     print(f"All that we cost {title}, exporting and scraped")
     print(f"  ours / bare: {found:.4f}; target {limit}: {verdict}\n  control: {control:.4f}")
+    print(f"  a bare turn or request takes {statistics.median(bare) * 1e3:.1f} ms")
     print(f"  of which our other threads: {others:.4f}, and {at_first:.4f} in the first 15 s")
     share = counted / (found.value - 1)
     print(f"  by our overhead counter: {1 + counted:.4f}, {share:.0%} of that; target 67%")
@@ -284,13 +296,17 @@ def whole_ranker(seconds: float) -> None:
     everything("the ranker", model, calls, turns, 1.03, seconds)
 
 
-def whole_llama(seconds: float) -> None:
+def whole_llama(seconds: float, layers: int = 2) -> None:
     def turns(arms: Arms, names: tuple[str, ...]) -> dict[str, list[float]]:
         times = in_lockstep(arms, names, FEW, seconds)
         return {name: list(map(sum, times[name])) for name in names}
 
-    model, title = small_llama(), f"the small Llama, at {FEW} tokens a request"
+    model, title = small_llama(layers), f"a Llama of {layers} layers, at {FEW} tokens a request"
     everything(title, model, smollm.generating(model, FEW), turns, 1.01, seconds)
+
+
+def five_ms_llama(seconds: float) -> None:
+    whole_llama(seconds, _layers_for(0.005))
 
 
 def detailed_step(seconds: float) -> None:
@@ -331,7 +347,8 @@ PARTS = {
     "decode": (plain_decode, 60),
     "ranker": (whole_ranker, 60),
     "llama": (whole_llama, 480),
-    "detailed": (detailed_step, 60),
+    "5ms": (five_ms_llama, 480),
+    "detailed": (detailed_step, 180),
 }
 
 
