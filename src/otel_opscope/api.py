@@ -14,7 +14,7 @@ from otel_opscope.core.step_records import step_record, unix_offset_ns
 from otel_opscope.core.steps import take_finished
 from otel_opscope.data.vocabulary import as_label
 from otel_opscope.results import Profile, TakenStep, read_profile_from
-from otel_opscope.runtime.attach.bootstrap.opscope_engines import PIPELINES
+from otel_opscope.runtime.attach.bootstrap.opscope_engines import MODELS, PIPELINES
 from otel_opscope.runtime.process import prepare_to_serve, process
 from otel_opscope.runtime.settings import read_options, read_settings
 
@@ -76,37 +76,43 @@ def take_step() -> TakenStep | None:
 
 
 def instrument(model: Model, name: str | None = None) -> Model:
-    """Times a torch module's steps, tokens and bricks, and returns the same module."""
-    _require_module(model)
+    """Times a model's steps, tokens and bricks, and returns the same model."""
+    engine = _engine_of(model)
     name = None if name is None else as_label(name, "name", required=True)
     if ledger.enabled:
         prepare_to_serve()
-        with guarded:  # the imports too, which fail if torch's private interface has changed
-            from otel_opscope.engines.torch import models, own_generate
-
-            models.instrument(model, name)
-            own_generate.follow_all(model)
-            if models.generates(model):
-                from otel_opscope.engines.transformers import engine
-
-                engine.adapt_transformers()
-            for library in PIPELINES.keys() & sys.modules.keys():
-                importlib.import_module(PIPELINES[library]).adapt()
+        with guarded:  # the imports too, which fail if a library's private interface has changed
+            importlib.import_module(engine).instrument(model, name)
+            if engine == MODELS["torch.nn", "Module"]:
+                _follow_requests(model)
     return model
 
 
 def uninstrument(model: object) -> None:
     """Undoes `instrument`. A model that is not instrumented is left as it is."""
-    _require_module(model)
-    if models := sys.modules.get("otel_opscope.engines.torch.models"):
-        models.uninstrument(model)
+    if engine := sys.modules.get(_engine_of(model)):
+        engine.uninstrument(model)
 
 
-def _require_module(model: object) -> None:
-    """Never imports torch: whoever has a module has imported it already."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+def _engine_of(model: object) -> str:
+    """Imports no library: whoever has one's model has imported it already."""
+    for (library, kind), engine in MODELS.items():
+        if isinstance(model, getattr(sys.modules.get(library), kind, ())):
+            return engine
+    kinds = " or ".join(map(".".join, MODELS))
+    raise TypeError(f"model must be a {kinds}, not {type(model).__name__}")
+
+
+def _follow_requests(module: Any) -> None:
+    from otel_opscope.engines.torch import models, own_generate
+
+    own_generate.follow_all(module)
+    if models.generates(module):
+        from otel_opscope.engines.transformers import engine
+
+        engine.adapt_transformers()
+    for library in PIPELINES.keys() & sys.modules.keys():
+        importlib.import_module(PIPELINES[library]).adapt()
 
 
 def _cuda_stopwatch() -> object:

@@ -13,3 +13,9 @@ ENGINES = {
     "transformers.cli.serving.model_manager": "otel_opscope.engines.transformers.serve",
     **PIPELINES,
 }
+# For a library's module and its class of model, ours that has `instrument` and `uninstrument`.
+MODELS = {
+    ("torch.nn", "Module"): "otel_opscope.engines.torch.models",
+    ("onnxruntime", "InferenceSession"): "otel_opscope.engines.onnxruntime.sessions",
+    ("llama_cpp", "Llama"): "otel_opscope.engines.llama_cpp.bindings",
+}
