@@ -34,8 +34,8 @@ groups:
           sum without (step) (step:opscope_advances:rate5m{step=~"decode|mixed"})
             / sum without (step) (step:opscope_seconds:rate5m{step=~"decode|mixed|draft"} + step:opscope_between_seconds:rate5m)
 
-      # Always 1. Its labels are a mean step's tokens and context, to the nearest power of √2, or 0
-      # if unknown. Two loads are alike if both labels are the same.
+      # Always 1. Its labels are a mean step's computed tokens and context, to the nearest power of
+      # √2, or 0 if unknown. Two loads are alike if both labels are the same.
       - record: step:opscope_load:info
         expr: |
           count_values without () ("batch", round(2 ^ (round(2 * log2(
@@ -43,6 +43,10 @@ groups:
               (step:opscope_sequences:rate5m or 0 * step:opscope_steps:rate5m)
               + (
                 sum by (namespace, job, instance, model, step) (rate(opscope_tokens_total{type="input"}[5m]))
+                or 0 * step:opscope_steps:rate5m
+              )
+              - (
+                sum by (namespace, job, instance, model, step) (rate(opscope_cached_tokens_total[5m]))
                 or 0 * step:opscope_steps:rate5m
               )
             ) / step:opscope_steps:rate5m

@@ -103,6 +103,20 @@ def _latencies() -> list[Panel]:
             empty=_NO_REQUESTS,
         ),
         _latency("Step latency", "Wall time of every step.", STEP_DURATION, STEP),
+        *(
+            _latency(
+                f"Request {part}",
+                meaning,
+                f"opscope_request_{part}_seconds",
+                _REQUEST_MODEL,
+                empty=_NOT_REPORTED if part == "waiting" else _NO_REQUESTS,
+            )
+            for part, meaning in (
+                ("waiting", "In the server's queue, until its first step."),
+                ("prefill", "From its first step to its first token."),
+                ("decode", "From its first token to its end."),
+            )
+        ),
     ]
 
 
@@ -261,6 +275,43 @@ def _load() -> list[Panel]:
     return [panel.span(8) for panel in panels]
 
 
+def _spared() -> list[Panel]:
+    def of_replicas(name: str, *matchers: str, by: str = "model") -> str:
+        return total(by, alive(rate(name, *matchers)))
+
+    cached = of_replicas("opscope_cached_tokens_total")
+    given = of_replicas("opscope_tokens_total", 'type="input"')
+    drafts = "opscope_draft_tokens_total"
+    rejected = of_replicas(drafts, 'outcome="rejected"')
+    panels = [
+        over_time(
+            "Prompt tokens",
+            "Over all replicas. Speeds count only those that were computed.",
+            TOKEN_RATE,
+            {"{{model}} cached": cached, "{{model}} computed": f"({given} - {cached})"},
+            _NOT_REPORTED,
+        ),
+        over_time(
+            "Draft tokens",
+            "Those of speculative decoding, over all replicas.",
+            TOKEN_RATE,
+            {"{{model}} {{outcome}}": of_replicas(drafts, by="model, outcome")},
+            _NOT_REPORTED,
+        ),
+        over_time(
+            "Cache hits and accepted drafts",
+            "As shares of prompt and of draft tokens. If either falls, requests take longer.",
+            SHARE,
+            {
+                "{{model}} cached": ratio(cached, given),
+                "{{model}} accepted": f"(1 - {ratio(rejected, of_replicas(drafts))})",
+            },
+            _NOT_REPORTED,
+        ),
+    ]
+    return [panel.span(8) for panel in panels]
+
+
 BOARD = Board(
     "overview",
     "Overview",
@@ -271,6 +322,7 @@ BOARD = Board(
         "Where the time goes": _breakdown(),
         "Latency": _latencies(),
         "Load": _load(),
+        "Cached prompts and drafts": _spared(),
     },
     [duration("baseline", "How far back to compare.", "1h", "15m,30m,1h,3h,6h,1d,7d")],
 )

@@ -34,6 +34,34 @@ def test_a_prefill_between_its_steps_is_another_requests(seen):
     first.end()
     second.end()
     assert parts_ms(seen) == [(4, 16, 16, 64), (8, 64, 8, 0)]
+    (row,) = seen.profile.requests
+    extremes = [(each.min_ns, each.max_ns) for each in (row.waiting, row.prefill, row.decode)]
+    assert extremes == [(4e6, 8e6), (16e6, 64e6), (8e6, (8 + 64 + 8) * 1e6)]
+    lines = [line.split() for line in seen.profile.report().splitlines()]
+    header = next(at for at, line in enumerate(lines) if "operation" in line)
+    assert lines[header][-3:] == ["waiting", "prefill", "decode"]
+    assert list(map(float, lines[header + 1][-6::2])) == [6, 40, 44]
+
+
+def test_a_wait_is_absent_without_a_queue_and_a_first_token_without_an_arrival(seen):
+    request = Model("m").request()
+    request.has_arrival = False
+    run(seen, "prefill", 16, [request], [request])
+    run(seen, "decode", 8, [request], [request])
+    request.end()
+    (row,) = seen.profile.requests
+    means = [each.mean_ns for each in (row.waiting, row.first_token, row.prefill, row.decode)]
+    assert means == [None, None, 16e6, 8e6]
+    assert parts_ms(seen) == [(None, 16, 8, 0)]
+
+
+def test_the_report_sets_cached_against_computed_and_accepted_against_rejected(seen):
+    Model("plain").steps("prefill").begin().end(1, 50, 50, 1)
+    Model("m").steps("prefill").begin().end(1, 100, 100, 1, cached_tokens=75)
+    Model("m").steps("decode").begin().end(1, 101, 0, 2, accepted_drafts=1, rejected_drafts=4)
+    table = seen.profile.report().partition("prompt tokens cached")[2].split("\n\n")[0]
+    rows = [line.split() for line in table.splitlines()[1:]]
+    assert rows == [["m", "75", "(75.0%)", "25", "1", "(20.0%)", "4"]]
 
 
 def test_a_mixed_step_holds_decoding_up_by_what_it_takes_above_a_decode_step(seen):

@@ -127,6 +127,8 @@ HISTOGRAMS = [
     ("opscope_phase_gpu_seconds", PHASE, [0.001] * 3),
     ("opscope_phase_gap_seconds", PHASE, [0.003] * 3),
     ("opscope_tile_duration_seconds", TILE, [0.003] * 3),
+    ("opscope_request_prefill_seconds", REQUEST, [0.010]),
+    ("opscope_request_decode_seconds", REQUEST, [0.022]),
     ("gen_ai_server_request_duration_seconds", REQUEST, [0.033]),
     ("gen_ai_server_time_to_first_token_seconds", REQUEST, [0.011]),
     ("gen_ai_server_time_per_output_token_seconds", REQUEST, [0.022 / 2]),

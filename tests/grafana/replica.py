@@ -30,7 +30,7 @@ def spend(timer, seconds):
 def engine(gate_seconds):
     """Two requests, of which one fails. At its usual speed a decode step takes 20 ms."""
     for fails in (False, True):
-        with suppress(TimeoutError), opscope.request(model="toy"):
+        with suppress(TimeoutError), opscope.request(model="toy", waiting=True):
             clock.advance(0.1)
             with opscope.step("prefill", model="toy", sequences=1, context_tokens=100) as step:
                 spend(opscope.brick("QkvProjection", flops=10**10, bytes=10**8), 0.2)
@@ -82,7 +82,7 @@ def sampled(_):
         clock.advance(0.080)
         call.end()
         costs.charge(step, Work(100))
-        step.end(1, 160, 160, 1, cached_tokens=60)
+        step.end(1, 160, 160, 1, cached_tokens=60, accepted_drafts=3, rejected_drafts=1)
 
 
 def oddities(_):

@@ -184,9 +184,23 @@ def test_latency_quantiles_leave_out_rows_with_no_distribution(view):
         ("Step latency", "toy prefill", 0.2),
         ("Time to first token", "toy", 0.3),
         ("Time per output token", "toy", 0.020),
+        ("Request waiting", "toy", 0.1),
+        ("Request prefill", "toy", 0.2),
+        ("Request decode", "toy", 4 * 0.020),
     ):
         for quantile in ("p50", "p99"):
             assert in_bucket_of(seconds, shown[title].latest[f"{line} {quantile}"]), title
+
+
+def test_cached_tokens_and_drafts_are_shown_only_where_they_are_known(view):
+    shown = view("overview", job=("sampled", "engine"))
+    shares = shown["Cache hits and accepted drafts"].latest
+    assert shares == approx({"drawn cached": 60 / 160, "drawn accepted": 3 / 4})
+    rates = shown["Prompt tokens"].latest | shown["Draft tokens"].latest
+    each_step = {name: rate / rates["drawn rejected"] for name, rate in rates.items()}
+    assert each_step == approx(
+        {"drawn cached": 60, "drawn computed": 100, "drawn accepted": 3, "drawn rejected": 1}
+    )
 
 
 def test_load_is_that_of_the_live_replicas(view, served):

@@ -104,7 +104,12 @@ class RequestSeries(recorder.Series):
 
 
 class RequestSums:
+    """Named as a RequestRow's fields, and in the order of an ended request's times."""
+
     def __init__(self) -> None:
         self.duration = RequestSeries()
         self.first_token = RequestSeries()
         self.per_output_token = RequestSeries()
+        self.waiting = RequestSeries()
+        self.prefill = RequestSeries()
+        self.decode = RequestSeries()

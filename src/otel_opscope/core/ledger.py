@@ -84,8 +84,8 @@ class Ledger:
         self.scopes: dict[tuple[str, str], Scope] = {}
         self.activities: dict[str, Activity] = {}
         self.requests: dict[tuple[str, str, str, str], RequestSums] = {}
-        self.ended_requests: deque[tuple[Any, int, int | None, int | None, bool]] = deque()
-        """Those yet to count: labels, three times, and whether its span was left out."""
+        self.ended_requests: deque[tuple[Any, tuple[int | None, ...], bool]] = deque()
+        """Those yet to count: labels, times, and whether its span was left out."""
         self.dropped: Counter[tuple[str, str]] = Counter()
         self.overhead_ns = 0
         self.user_calls = 0
@@ -194,13 +194,11 @@ class Ledger:
     def count_ended_requests(self) -> None:
         with self.lock:
             while self.ended_requests:
-                labels, duration_ns, first_ns, each_ns, has_no_span = self.ended_requests.popleft()
+                labels, times, has_no_span = self.ended_requests.popleft()
                 sums = self.requests.get(labels) or self._request_sums(labels)
-                sums.duration.observe(duration_ns)
-                if first_ns is not None:
-                    sums.first_token.observe(first_ns)
-                if each_ns is not None:
-                    sums.per_output_token.observe(each_ns)
+                for series, ns in zip(vars(sums).values(), times, strict=True):
+                    if ns is not None:
+                        series.observe(max(0, ns))
                 if has_no_span:
                     self.dropped["request_span", "sampled"] += 1
 

@@ -41,6 +41,8 @@ class Request(recorder.RequestClock):
     has_traced_step = False
     is_shared = True
     """Whether threads that are handed work inside it serve it too."""
+    has_arrival = True
+    """False if it was first seen at its first step, so that its wait for a token is unknown."""
     error = ""
     _token_times: tuple[int | None, int | None] = (None, None)
     phases: tuple[tuple[str, int, int], ...] = ()
@@ -64,6 +66,7 @@ class Request(recorder.RequestClock):
         `handed_context` is that of the thread or process which handed it to this one.
         """
         self.labels, self._handed_context, self.is_automatic = labels, handed_context, is_automatic
+        self._was_queued = waiting
         if ledger.enabled:
             with ledger.lock:
                 activity = ledger.activities.get(labels[2]) or ledger.activity(labels[2])
@@ -129,9 +132,12 @@ class Request(recorder.RequestClock):
     def end_at(self, end_ns: int, error: str) -> None:
         if not self.close(end_ns):
             return
-        self.end_ns, self.error, first_ns, each_ns = end_ns, error, None, None
+        self.end_ns, self.error, start_ns, served_ns = end_ns, error, self.start_ns, self.served_ns
+        first_ns = each_ns = prefill_ns = decode_ns = None
         if (token_ns := self.first_token_ns) is not None and not error:
-            first_ns = token_ns - self.start_ns
+            first_ns = token_ns - start_ns if self.has_arrival else None
+            prefill_ns = None if served_ns is None else token_ns - served_ns
+            decode_ns = end_ns - token_ns
             if (tokens := self.tokens_a_sequence) >= 2:
                 each_ns = round((end_ns - token_ns) / (tokens - 1))
         has_no_span = (
@@ -140,7 +146,9 @@ class Request(recorder.RequestClock):
             and not (error or self.has_traced_step or self._trace or self._handed_context)
         )
         labels, ended = (*self.labels, error), ledger.ended_requests
-        ended.append((labels, end_ns - self.start_ns, first_ns, each_ns, has_no_span))
+        waiting_ns = served_ns - start_ns if self._was_queued and served_ns is not None else None
+        times = end_ns - start_ns, first_ns, each_ns, waiting_ns, prefill_ns, decode_ns
+        ended.append((labels, times, has_no_span))
         if len(ended) >= _COUNTED_TOGETHER or labels not in ledger.requests:
             ledger.count_ended_requests()
         if ledger.observer and not has_no_span:
@@ -177,12 +185,12 @@ class Request(recorder.RequestClock):
             return RequestTimes()
         served_ns = min(max(start_ns, self.served_ns), end_ns)
         if self.last_end_ns is None and first_token_ns is None:
-            return RequestTimes(waiting_ns=served_ns - start_ns)
+            return RequestTimes(waiting_ns=served_ns - start_ns if self.has_arrival else None)
         first_ns = end_ns if first_token_ns is None else min(max(served_ns, first_token_ns), end_ns)
         before_ns = min(self.held_in_prefill_ns, first_ns - served_ns)
         after_ns = min(self.held_in_decode_ns, end_ns - first_ns)
         return RequestTimes(
-            waiting_ns=served_ns - start_ns,
+            waiting_ns=served_ns - start_ns if self.has_arrival else None,
             prefill_ns=first_ns - served_ns - before_ns,
             decode_ns=None if first_token_ns is None else end_ns - first_ns - after_ns,
             other_prefill_ns=None if self.last_end_ns is None else before_ns + after_ns,

@@ -112,6 +112,10 @@ class Distribution:
         return added if min(added.count, added.total_ns, *counts) >= 0 else None
 
     @property
+    def mean_ns(self) -> float | None:
+        return self.total_ns / self.count if self.count else None
+
+    @property
     def is_bucketed(self) -> bool:
         """False if some durations came from a file that gives only their count and sum."""
         return sum(count for _, count in self.buckets) == self.count

@@ -237,6 +237,11 @@ class RequestRow(TimedRow):
     error: str = ""
     first_token: Distribution = _EMPTY
     per_output_token: Distribution = _EMPTY
+    waiting: Distribution = _EMPTY
+    """Until its first step, where it was queued."""
+    prefill: Distribution = _EMPTY
+    """From its first step to its first token. `decode` is from there to its end."""
+    decode: Distribution = _EMPTY
 
 
 @dataclass(frozen=True, kw_only=True)

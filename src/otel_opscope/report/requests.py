@@ -1,6 +1,7 @@
-"""Requests, and how the time of those that have phases divides."""
+"""Requests: how their time divides, and what caches and drafts spared them."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from otel_opscope.data.profile import Aggregates
 from otel_opscope.data.rows import (
@@ -10,26 +11,46 @@ from otel_opscope.data.rows import (
     REQUEST,
     PhaseRow,
     RequestRow,
+    merge_rows,
 )
-from otel_opscope.report.layout import Table, duration, percent, printable
+from otel_opscope.report.layout import ABSENT, Table, duration, percent, printable
 
+REQUEST_PARTS = ("waiting", "prefill", "decode")
 _PLACES = {PREPROCESS: 0, MODEL_PHASE: 1, POSTPROCESS: 2}
 
 
 def request_table(profile: Aggregates) -> Table:
+    counted = [row for row in profile.requests if row.count]
+    parts = [part for part in REQUEST_PARTS if any(getattr(row, part).count for row in counted)]
     rows = [
         (
             row.model,
             _operation(row),
             f"{row.count:,}",
-            duration(row.total_ns / row.count),
-            duration(row.first_token.total_ns / n if (n := row.first_token.count) else None),
+            *(duration(getattr(row, each).mean_ns) for each in ("duration", "first_token", *parts)),
         )
-        for row in profile.requests
-        if row.count
+        for row in counted
     ]
-    header = ("model", "operation", "requests", "mean", "mean to first token")
+    header = ("model", "operation", "requests", "mean", "mean to first token", *parts)
     return Table("Requests", header, rows, left=(0, 1))
+
+
+def spared_table(profile: Aggregates) -> Table:
+    """For each model whose engine knows of them."""
+    rows = []
+    for row in merge_rows(replace(each, step="") for each in profile.steps):
+        drafts = (row.accepted_drafts or 0) + (row.rejected_drafts or 0)
+        shares = (row.cached_tokens, row.input_tokens or 0), (row.accepted_drafts or 0, drafts)
+        cells = [
+            (f"{part:,} ({percent(part, whole)})", f"{whole - part:,}")
+            if whole and part is not None
+            else (ABSENT, ABSENT)
+            for part, whole in shares
+        ]
+        if any(pair[0] != ABSENT for pair in cells):
+            rows.append((row.model, *cells[0], *cells[1]))
+    header = ("model", "prompt tokens cached", "computed", "drafts accepted", "rejected")
+    return Table("Cached and drafted tokens", header, rows)
 
 
 def request_phase_table(profile: Aggregates) -> Table:

@@ -35,7 +35,12 @@ from otel_opscope.report.losses import (
 )
 from otel_opscope.report.phases import mean_gpu_and_gap_ns
 from otel_opscope.report.remarks import listed, remarks
-from otel_opscope.report.requests import request_phase_table, request_phases, request_table
+from otel_opscope.report.requests import (
+    request_phase_table,
+    request_phases,
+    request_table,
+    spared_table,
+)
 from otel_opscope.report.summary import tile_rows
 
 _BAR_WIDTH = 30
@@ -68,7 +73,7 @@ def without_sections(profile: Aggregates) -> str:
 
 
 def other_tables(profile: Aggregates) -> list[Table]:
-    requests = request_table(profile), request_phase_table(profile)
+    requests = request_table(profile), spared_table(profile), request_phase_table(profile)
     return [*requests, _phases(profile), _kernels(profile), tile_rows(profile)]
 
 

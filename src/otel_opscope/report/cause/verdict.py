@@ -17,6 +17,7 @@ from otel_opscope.report.cause.host import (
     ruled_out,
 )
 from otel_opscope.report.cause.pace import LEAST_SLOWDOWN, Claim, Pace, between_ns, pace_of, step_ns
+from otel_opscope.report.cause.queue import longer_wait
 from otel_opscope.report.cause.steps import Kind, load_changes, step_claims
 from otel_opscope.report.diff.change import Comparison
 from otel_opscope.report.diff.noise import noise_ns, scatter_of
@@ -135,6 +136,26 @@ def find_cause(
     model: str | None = None,
 ) -> Cause:
     """Of the model that lost most time, unless one is given."""
+    cause = _of_pace(before, after, compared, has_bricks, model)
+    if cause.model is None or not (wait := longer_wait(before, after, cause.model)):
+        return cause
+    if cause.kind != "none":  # slower steps make a queue
+        return replace(cause, reason=f"{cause.reason}; meanwhile {wait.evidence}")
+    finding = f"Requests of {cause.model or 'the model'} take {wait.slower:.0%} longer"
+    reason = (
+        f", because they queue behind others while its pace holds: {wait.evidence}; "
+        "let it take larger batches, or add capacity"
+    )
+    return Cause("load", finding, reason, share=wait.share, model=cause.model)
+
+
+def _of_pace(
+    before: Aggregates,
+    after: Aggregates,
+    compared: Sequence[tuple[tuple[Run, Run], Comparison]],
+    has_bricks: bool,
+    model: str | None,
+) -> Cause:
     by_model: dict[str, list[tuple[Run, Run]]] = defaultdict(list)
     for pair, comparison in compared:
         if comparison.unit != "run" and model in (None, comparison.after.model):
