@@ -179,6 +179,13 @@ static int Call_set_cost(Call *self, PyObject *value, void *which) {
     return parse_cost(value ? value : Py_None, (int)(intptr_t)which, &self->cost[(intptr_t)which]);
 }
 
+static PyObject *Call_count_as(Call *self, PyObject *timer) {
+    if (timer == Py_None) self->weight = 0;
+    else if (!PyObject_TypeCheck(timer, &TimerType)) return PyErr_Format(PyExc_TypeError, "_count_as takes a Timer or None");
+    else Py_SETREF(self->timer, (Timer *)Py_NewRef(timer));
+    Py_RETURN_NONE;
+}
+
 /* ---- Timer ---- */
 
 static PyObject *Timer_new(PyTypeObject *type, PyObject *args, PyObject *UNUSED(kwargs)) {
@@ -254,7 +261,7 @@ static PyObject *Timer_get_cost(Timer *self, void *which) {
 
 static PyTypeObject CallType = {
     TYPE(Call, 0), .tp_dealloc = (destructor)Call_dealloc,
-    .tp_methods = (PyMethodDef[]){METHOD("end", leave, METH_NOARGS), {0}},
+    .tp_methods = (PyMethodDef[]){METHOD("end", leave, METH_NOARGS), METHOD("_count_as", Call_count_as, METH_O), {0}},
     .tp_getset = (PyGetSetDef[]){ALL_COSTS(Call_get_cost, Call_set_cost), {0}},
     .tp_members = (PyMemberDef[]){
         MEMBER(Call, timer, T_OBJECT, READONLY), MEMBER(Call, series, T_OBJECT, READONLY),

@@ -78,6 +78,15 @@ class Call:
     def end(self) -> "Call | None":
         return pop(self, shared.clock())
 
+    def _count_as(self, timer: "Timer | None") -> None:
+        """For an engine's open call that has turned out to be another op, or none to count."""
+        if timer is None:
+            self.weight = 0
+        elif isinstance(timer, Timer):
+            self.timer = timer
+        else:
+            raise TypeError("_count_as takes a Timer or None")
+
     def _count(self) -> None:
         step, site = self._step, self.timer.site
         series = (shared.no_step_table if step is None else step.table).get(site)
