@@ -30,7 +30,7 @@ __all__ = [
     "current_request",
     "current_span", "drop", "end_abandoned", "fault", "fingerprint", "guarded", "host_now",
     "innermost_brick", "is_enabled", "now", "op_timer", "open_request", "open_step", "patch_lock",
-    "relay_calls", "self_in", "swap_probes",
+    "relay_calls", "rest_ns", "self_in", "swap_probes",
 ]
 # fmt: on
 
@@ -73,6 +73,11 @@ CALLBACKS: list[Any] = [Step.end_watched, ledger.scope, ledger.resolve, fault, d
 
 def is_enabled() -> bool:
     return ledger.enabled
+
+
+def rest_ns(cost_ns: int) -> float:
+    """How long the budget takes to pay for detail that no step's plan asked for. May be inf."""
+    return ledger.governor.rest_ns(cost_ns)
 
 
 def current_span() -> object:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PROC = Path("/proc")
+pool_sizes: set[int] = set()
+"""Where an engine's library has thread pools of its own, the engine adds their sizes."""
 # A cgroup's files in version 2, then in version 1.
 _QUOTA_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 _MEMORY_FILES = (
@@ -54,8 +56,9 @@ def cpu_share(threads: int) -> float:
 
 def op_threads() -> int:
     """How many threads an op of the calling thread is given, which may exceed the cores."""
-    if count := getattr(sys.modules.get("torch"), "get_num_threads", None):
-        return int(count())
+    count = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    if count or pool_sizes:
+        return max((int(count()) if count else 0, *pool_sizes))
     stated = re.match(r"\s*([1-9]\d{0,5})", os.environ.get("OMP_NUM_THREADS", ""))
     return int(stated[1]) if stated else os.cpu_count() or 1
 

@@ -255,6 +255,22 @@ static PyObject *Timer_add(Timer *self, PyObject *value) {
     return ended;
 }
 
+static PyObject *Timer_add_timed(Timer *self, PyObject *args) {
+    long long weight, start_ns, ns;
+    if (!PyArg_ParseTuple(args, "LLL", &weight, &start_ns, &ns)) return NULL;
+    if (!state.enabled) Py_RETURN_NONE;
+    Lane *lane = get_lane();
+    Call *call = lane ? push(lane, self) : NULL;
+    PyObject *ended = NULL;
+    if (call) {
+        call->start_ns = start_ns, call->weight = weight, call->automatic = 1;
+        ended = pop(lane, call, start_ns + ns, -1);
+    }
+    Py_XDECREF(call);
+    Py_XDECREF(lane);
+    return ended;
+}
+
 static PyObject *Timer_get_cost(Timer *self, void *which) {
     return from_optional(self->cost[(intptr_t)which]);
 }
@@ -274,7 +290,7 @@ static PyTypeObject TimerType = {
     .tp_methods = (PyMethodDef[]){
         METHOD("__enter__", Timer_enter, METH_NOARGS), METHOD("__exit__", Timer_exit, METH_FASTCALL),
         METHOD("_leave", leave, METH_NOARGS), METHOD("_begin", Timer_begin, METH_O),
-        METHOD("_add", Timer_add, METH_O), {0}},
+        METHOD("_add", Timer_add, METH_O), METHOD("_add_timed", Timer_add_timed, METH_VARARGS), {0}},
     .tp_getset = (PyGetSetDef[]){ALL_COSTS(Timer_get_cost, NULL), {0}},
     .tp_members = (PyMemberDef[]){MEMBER(Timer, site, T_OBJECT, READONLY),
                                   MEMBER(Timer, kind, T_INT, READONLY),

@@ -158,6 +158,14 @@ class Timer:
         call.start_ns -= ns
         return pop(call, end_ns)
 
+    def _add_timed(self, weight: int, start_ns: int, ns: int) -> Call | None:
+        """Counts an op of a detailed step that the engine's library has timed by itself."""
+        if not shared.enabled:
+            return None
+        call = push(own_lane().stack, self)
+        call.start_ns, call.weight, call._automatic = start_ns, weight, True
+        return pop(call, start_ns + ns)
+
 
 def _nearest(stack: list[Call], below: int, kind: int) -> Call | None:
     for at in range(below - 1, -1, -1):
