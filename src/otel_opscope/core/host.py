@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 
 from otel_opscope.core.guard import guarded
 from otel_opscope.core.ledger import ledger
@@ -70,6 +71,8 @@ class HostMeter:
 
     def __init__(self) -> None:
         self._has_clocks = self._has_waits = False
+        self.read_elsewhere: Callable[[], HostTimes] | None = None
+        """Set where the steps are another process's, so that our own threads tell nothing."""
         self.forget()
 
     def forget(self) -> None:
@@ -106,6 +109,8 @@ class HostMeter:
 
     def read(self, clear: bool) -> HostTimes:
         """Since the first step, or the last clearing. A fake clock's steps have no host."""
+        if self.read_elsewhere:
+            return self.read_elsewhere()
         if self._counts:
             with guarded:
                 self._gather()

@@ -42,6 +42,7 @@ class Activity(recorder.Activity):
         self.has_had_requests = self.has_steps_elsewhere = False
         self.engines: dict[int, EngineLoad] = {}
         self.preemptions: int | None = None
+        self.told_between_steps_ns = 0
 
 
 class Scope(recorder.Scope):

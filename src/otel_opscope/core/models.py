@@ -46,6 +46,13 @@ class Model:
         with ledger.lock:
             ledger.activity(self.name).has_steps_elsewhere = True
 
+    def add_time_between_steps(self, ns: int) -> None:
+        """For an engine that tells of its steps afterwards, so that our own clock cannot say."""
+        with ledger.lock:
+            activity = ledger.activity(self.name)
+            activity.has_steps_elsewhere = True
+            activity.told_between_steps_ns += ns
+
     def add_output(self, tokens: int, sequences: int) -> None:
         """What the open request's steps wrote, once it is known that the caller gets it."""
         if step := open_step():  # they all ran inside it
@@ -71,6 +78,7 @@ class Model:
         """What a scheduler says of its queue and cache. Several of one name add up.
 
         `active` includes `waiting`, and both stand in for the requests that we count ourselves.
+        With `active` alone, how many wait is unknown.
         `cache_used` is a share of 1, and `preempted` is how many since the last report.
         """
         if not ledger.enabled:

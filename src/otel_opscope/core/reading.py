@@ -128,6 +128,7 @@ def read_gauges(started_ns: int) -> Gauges:
         now_ns = recorder.now()
         served = [each for each in ledger.activities.values() if each.has_had_requests]
         active, waiting = _reported("active"), _reported("waiting")
+        queued = [each for each in served if each.model in waiting or each.model not in active]
         peaks = [sums.peaks for sums in ledger.regions.values() if sums.peaks]
         peaks += ledger.step_peaks
         if not peaks:
@@ -141,7 +142,7 @@ def read_gauges(started_ns: int) -> Gauges:
             },
             requests_active={each.model: each.requests for each in served}
             | {model: sum(counts) for model, counts in active.items()},
-            requests_waiting={each.model: each.waiting for each in served}
+            requests_waiting={each.model: each.waiting for each in queued}
             | {model: sum(counts) for model, counts in waiting.items()},
             cache_used=_reported("cache_used"),
             peaks=distinct_peaks(peaks),
@@ -226,13 +227,13 @@ def _model_rows(clear: bool) -> list[ModelRow]:
     rows = []
     for activity in list(ledger.activities.values()):
         between_ns, preemptions = activity.read(clear), activity.preemptions
-        between_ns = 0 if activity.has_steps_elsewhere else between_ns
+        between_ns = activity.told_between_steps_ns if activity.has_steps_elsewhere else between_ns
         if between_ns or preemptions is not None:
             rows.append(
                 ModelRow(model=activity.model, between_steps_ns=between_ns, preemptions=preemptions)
             )
         if clear:
-            activity.preemptions = None
+            activity.preemptions, activity.told_between_steps_ns = None, 0
     return rows
 
 
