@@ -103,8 +103,9 @@ def why_no_bricks(section: Section) -> str:
         )
     if steps and steps.compiled:
         return (
-            "the model is compiled, and ops inside compiled code are not timed. Run it once with "
-            "TORCH_COMPILE_DISABLE=1, or give `opscope report` a torch.profiler trace."
+            "the model is compiled, and not into Inductor's Python wrapper, which is where kernels "
+            "are timed. cpp_wrapper and other back ends hide them. Run it once without those, or "
+            "with TORCH_COMPILE_DISABLE=1, or give `opscope report` a torch.profiler trace."
         )
     if steps and not steps.detailed:
         return (

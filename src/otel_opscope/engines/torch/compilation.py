@@ -73,6 +73,22 @@ def has_compiled() -> bool:
     return frames is not None and bool(frames.input_codes.seen)
 
 
+def compilations() -> int:
+    """A count that rises whenever Dynamo compiles."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return sum(list(frames.FRAME_COMPILE_COUNTER.values())) if frames else 0
+
+
+def follows_break() -> bool:
+    """Whether the graph that is being called has a graph break before or after it."""
+    frame: Any = sys._getframe()
+    while (frame := frame.f_back) and frame.f_code.co_name != "compile_wrapper":
+        code = frame.f_code
+        if "_resume_in_" in code.co_name or "__resume_at_" in "".join(code.co_names):
+            return True
+    return False
+
+
 def recompiling_raises() -> bool:
     dynamo = sys.modules.get("torch._dynamo")
     if dynamo is None:

@@ -13,14 +13,17 @@ from torch import nn
 from otel_opscope.engines.interface import (
     Call,
     Host,
+    Op,
     Step,
     after_fork,
     guarded,
     now,
+    op_timer,
     open_step,
     patch_lock,
 )
 from otel_opscope.engines.torch.compilation import recompiling_raises
+from otel_opscope.engines.torch.compiled.passes import CompiledCode, CompiledPass
 from otel_opscope.engines.torch.config_checks import notice_waste
 from otel_opscope.engines.torch.cuda.passes import DevicePass
 from otel_opscope.engines.torch.eager.costing import sampling_timer
@@ -33,6 +36,7 @@ from otel_opscope.ops.step_cost import Work
 
 _running: ContextVar["Pass | None"] = ContextVar("opscope_pass", default=None)
 _probing: dict["Pass", int] = {}  # by whose thread
+_UNNAMED, _SAMPLING = (op_timer(Op(brick)) for brick in ("Unattributed", "Sampling"))
 
 
 def can_generate(module: nn.Module) -> bool:
@@ -50,6 +54,7 @@ class InstrumentedModel:
         self.rename(name)
         self.generates = any(map(can_generate, model.modules()))
         self.probes, self.learner = Probes(model), CostLearner(model)
+        self.compiled_code = CompiledCode(model)
         self.compiled_on: int | None = None
         """The thread that last ran it compiled."""
         self.modules: list[ref[nn.Module]] = []
@@ -100,6 +105,9 @@ class Pass:
     """Where its calls begin among its step's, if they have costs."""
     plan: Plan | None = None  # only while the probes are held
     _ops: InlineOps | None = None
+    graphs: CompiledPass | None = None
+    _compiled_call: Call | None = None
+    _has_planned = False
     _outer_probes: Any = None
     device: DevicePass | None = None
     _outer: "Pass | None" = None
@@ -125,6 +133,10 @@ class Pass:
         on_host: bool,
         compiled: bool,
     ) -> None:
+        """With `compiled`, all that runs until `forward_returned` is a call of compiled code.
+
+        Without it, the modules that Python calls are bricks, as are any compiled graphs' kernels.
+        """
         instrumented, step, outer = self.instrumented, open_step(), running_pass()
         self.kind, self._outer = kind, _running.get()
         if step is None or (outer and outer.owns_step):
@@ -141,10 +153,18 @@ class Pass:
         if not on_host and (model := instrumented.model()) is not None:
             self.device = DevicePass(step, model, compiled)
         if step.weight is None:
-            step.weight = self.device.plan() if self.device else 0 if compiled else step.plan()
+            self._has_planned = True
+            is_blind = compiled and not self.device and not self._may_see_kernels(step)
+            step.weight = 0 if is_blind else self.device.plan() if self.device else step.plan()
         probing_ns = 0
+        if step.weight and on_host and CompiledPass.may_be_needed():
+            probing_ns -= now()
+            with guarded:
+                self.graphs = CompiledPass(step, instrumented.compiled_code)
+                self.graphs.start()
+            probing_ns += now()
         if step.weight and not compiled:
-            probing_ns = -now()
+            probing_ns -= now()
             with guarded:
                 self._hold_probes(on_host)
             probing_ns += now()
@@ -162,8 +182,13 @@ class Pass:
             step.add_overhead(probing_ns)
         if not compiled and (plan := instrumented.probes.plan):
             self._whole = plan.unattributed._begin(step.weight if self.plan else 0)
+        elif self.graphs:
+            self._whole = self._compiled_call = _UNNAMED._begin(step.weight)
         if self.device:
             self.device.begin()
+
+    def _may_see_kernels(self, step: Step) -> bool:
+        return not step.is_due or self.instrumented.compiled_code.is_worth_a_look(self.kind)
 
     def begin_unseen(
         self, kind: str, sequences: int | None, context_tokens: int | None, start_ns: int
@@ -178,17 +203,40 @@ class Pass:
     def forward_again(self) -> None:
         self._end_sampling()
         self._share(True)
+        if self.graphs and self.step and self.step.weight:
+            self.graphs.start()
+            if not (self.plan or self._whole):
+                self._whole = self._compiled_call = _UNNAMED._begin(self.step.weight)
         if self.device:
             self.device.forward_again()
 
     def forward_returned(self, *, samples: bool, result: object = None) -> None:
         if self.device:
             self.device.forward_returned(samples)
+        if self.graphs:
+            self.graphs.stop()
         if self.plan and self._whole:
             self._share(False)  # a logits processor may run compiled code that guards on them
             if samples:
                 timer = sampling_timer(result) if self.plan.survey.on_host else None
                 self._sampling = (timer or self.plan.sampling)._begin(self._whole.weight)
+        elif (call := self._compiled_call) and self._end_compiled_call() and samples:
+            self._sampling = (sampling_timer(result) or _SAMPLING)._begin(call.weight)
+
+    def _end_compiled_call(self) -> bool:
+        """Its own time is named for what ran in it. False if no kernel was seen."""
+        call, graphs, step = self._compiled_call, self.graphs, self.step
+        self._whole = self._compiled_call = None
+        if not (call and graphs and step):
+            return False
+        if graphs.kernels:
+            self.instrumented.compiled_code.blind[self.kind] = 0
+            call._count_as(graphs.timer_of_rest(call) or call.timer)
+        elif self._has_planned:
+            call._count_as(None)
+            step.weight = 0
+        call.end()
+        return graphs.kernels is not None
 
     def end_bricks(self) -> None:
         if device := self.device:
@@ -196,6 +244,10 @@ class Pass:
             device.end(self.owns_step)
         if self._sampling:
             self._end_sampling()
+        if self._compiled_call:
+            self._end_compiled_call()
+        if self.graphs:
+            self.graphs.stop()
         if whole := self._whole:
             self._whole = None
             whole.end()
@@ -225,7 +277,7 @@ class Pass:
     def end(self, error: BaseException | None = None) -> None:
         if not (self.ended or self.is_plain):
             _running.set(self._outer)
-            if self._whole or self.plan or self.device:
+            if self._whole or self.plan or self.device or self.graphs:
                 with guarded:
                     self.end_bricks()
             self._outer = None
@@ -250,6 +302,12 @@ class Pass:
         learner = self.instrumented.learner
         work, shapes = (self.work, self.shapes) if has_cost else (None, None)
         is_whole = self._first_call is not None and has_cost and not step.omitted
+        if (graphs := self.graphs) and (graphs.kernels or not graphs.is_whole):
+            kernels, self.graphs = graphs.kernels, None
+            # Fused kernels' costs are too unlike those of layers to check them.
+            is_whole &= graphs.is_whole and not learner.knows_layers
+            if kernels and kernels.are_all_costed and graphs.is_whole and self._first_call is None:
+                learner.learn_shapes(shapes, kernels.flops, kernels.bytes)
         if is_whole and learner.wants_check(self._ops, shapes):
             start_ns, named = now(), learner.no_formula
             learner.check((step.calls or [])[self._first_call :], self._ops, work, shapes)

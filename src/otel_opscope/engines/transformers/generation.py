@@ -158,7 +158,7 @@ class Generation(StepLoop):
 
     def leave(self, result: object) -> None:
         self.ignores_calls = False
-        if self._pass and (self._pass.plan or self._pass.device):
+        if self._pass and (self._pass.plan or self._pass.graphs or self._pass.device):
             self._pass.forward_returned(samples=self._config is not None, result=result)
 
     def fail(self, error: BaseException) -> None:

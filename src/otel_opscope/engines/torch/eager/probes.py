@@ -29,6 +29,7 @@ from otel_opscope.engines.torch.compilation import (
     is_scripted,
     never_compiled,
 )
+from otel_opscope.engines.torch.compiled.passes import costing_of_compiled
 from otel_opscope.engines.torch.cuda.call_costs import function_marked, module_marking
 from otel_opscope.engines.torch.eager import dispatcher
 from otel_opscope.engines.torch.eager.aten_costs import ATEN_OPS
@@ -282,6 +283,10 @@ def _make_plan(model: nn.Module, survey: _Survey) -> Plan:
         if not survey.on_host:
             modules.append(planned._replace(marking=module_marking(module, role, shown)))
             continue
+        if is_compiled(module) and not is_scripted(module):
+            modules.append(planned := planned._replace(costing=costing_of_compiled(shown)))
+            heard.append(planned._replace(marking=_unheard))
+            continue
         costing = module_costing(module, role, shown)
         modules.append(planned := planned._replace(costing=natively(costing, role)))
         around[planned.timer] = _around(module, role)
@@ -330,7 +335,7 @@ def _needs_no_listening(module: nn.Module, role: Role) -> bool:
     if role.op in (LINEAR.op, EXPERTS.op, "aten::convolution", "aten::embedding"):
         return _is_torchs(module)
     return (
-        bool(role.op) or role == MULTIHEAD or role.brick == "RopeEmbedding" or is_compiled(module)
+        bool(role.op) or role == MULTIHEAD or role.brick == "RopeEmbedding" or is_scripted(module)
     )
 
 

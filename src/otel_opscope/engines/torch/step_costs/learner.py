@@ -95,6 +95,13 @@ class CostLearner:
             self._shapes.learn(shapes, flops, moved)
             self.costs.set_table(self._shapes)
 
+    def learn_shapes(self, shapes: Shapes | None, flops: int, moved: int) -> None:
+        """From the kernels of a pass that was compiled whole."""
+        if shapes and moved and not self.knows_layers:
+            self.no_formula = frozenset()
+            self._shapes.learn(shapes, flops, moved)
+            self.costs.set_table(self._shapes)
+
     def _withdraw_stack(self) -> None:
         self.stack, self.costs.is_linear, self.knows_layers = None, False, False
 

@@ -1,0 +1,198 @@
+"""Times the kernels of the compiled graphs that one detailed pass runs.
+
+However a graph was compiled, cached or loaded, it is called through `CompiledFxGraph`. That call is
+wrapped while some pass listens, and a listening thread's graph then runs a stand-in for its code.
+"""
+
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+from torch import nn
+
+from otel_opscope.engines.interface import (
+    Call,
+    Patch,
+    Probe,
+    Step,
+    Timer,
+    guarded,
+    innermost_brick,
+    now,
+    open_step,
+    patch_lock,
+)
+from otel_opscope.engines.torch.compilation import compilations, follows_break, never_compiled
+from otel_opscope.engines.torch.compiled.fused import FusedKernel
+from otel_opscope.engines.torch.compiled.kernels import Kernels, operation_of
+from otel_opscope.engines.torch.compiled.stand_ins import StandIn
+from otel_opscope.engines.torch.compiled.weights import Layers
+from otel_opscope.engines.torch.eager.costing import host_timer
+from otel_opscope.engines.torch.eager.dispatcher import unheard
+from otel_opscope.engines.torch.eager.layers import Role
+from otel_opscope.ops.table import UNNAMED
+
+WRAPPERS, BREAKS, COMPILING = "GuardsAndWrappers", "GraphBreaks", "Compilation"
+_INDUCTOR = "torch._inductor.output_code"
+
+_listening: ContextVar["CompiledPass | None"] = ContextVar("opscope_graphs", default=None)
+_stand_ins: dict[int, StandIn | None] = {}  # by the id of a graph that is alive
+
+
+class CompiledCode:
+    """What we keep of one model for its compiled code."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self._layers: Layers | None = None
+        self.blind = Counter[str]()
+        """For each kind of step, how many due ones in a row have shown no kernel."""
+
+    def is_worth_a_look(self, kind: str) -> bool:
+        """Code that has shown nothing is tried ever more rarely."""
+        self.blind[kind] += 1
+        return self.blind[kind].bit_count() == 1
+
+    def kernels(self) -> Kernels | None:
+        addresses = self._layers and self._layers.by_address()
+        if addresses is None and (model := self._model()) is not None:
+            self._layers = Layers(model)
+            addresses = self._layers.by_address()
+        return Kernels(self._layers, addresses) if self._layers and addresses else None
+
+
+class CompiledPass:
+    """Hears of the graphs that its thread runs between `start` and `stop`."""
+
+    kernels: Kernels | None = None
+    """None until a graph has run whose kernels can be timed."""
+    is_whole = True
+    """False once some compiled call has done work that was not seen."""
+    _outer: "CompiledPass | None" = None
+    _patch: Patch | None = None
+
+    def __init__(self, step: Step, code: CompiledCode) -> None:
+        self._step, self._code, self._compilations = step, code, compilations()
+        self._rests: dict[Call | None, str] = {}
+        """For a call that graphs have run in, what the rest of its time is."""
+
+    @staticmethod
+    def may_be_needed() -> bool:
+        return _INDUCTOR in sys.modules or "torch._dynamo" in sys.modules
+
+    def start(self) -> None:
+        if self._patch is None:
+            with patch_lock():
+                self._outer, self._patch = _listening.get(), _graph_patch()
+                self._patch.hold()
+            _listening.set(self)
+
+    def stop(self) -> None:
+        if patch := self._patch:
+            if _listening.get() is self:
+                _listening.set(self._outer)
+            self._outer = self._patch = None
+            with patch_lock():
+                patch.release()
+
+    def timer_of_rest(self, call: Call | None, path: str | None = None) -> Timer | None:
+        """For a call of compiled code that is ending. None if what it did was not seen."""
+        brick, before = self._rests.pop(call, UNNAMED), self._compilations
+        self._compilations = compilations()
+        self.is_whole &= brick == WRAPPERS
+        if brick == UNNAMED:
+            return None
+        return _timer(brick if self._compilations == before else COMPILING, path)
+
+    def _probed(self, graph: Any) -> Callable[..., Any] | None:
+        start_ns, around = now(), innermost_brick()
+        if around is None or around.weight <= 0 or open_step() is not self._step:
+            return None
+        if id(graph) not in _stand_ins:
+            _stand_ins[id(graph)] = None  # also if the next line fails
+            weakref.finalize(graph, _stand_ins.pop, id(graph), None).atexit = False
+            _stand_ins[id(graph)] = _stand_in_for(graph)
+        probed = None
+        if stand_in := _stand_ins[id(graph)]:
+            self.kernels = self.kernels or self._code.kernels()
+            probed = Probe(_timer(WRAPPERS), stand_in.like(graph.current_callable), None, None)
+        if probed is None or self._rests.get(around) == UNNAMED:
+            self._rests[around] = UNNAMED
+        else:
+            self._rests[around] = BREAKS if around in self._rests or follows_break() else WRAPPERS
+        self.is_whole &= probed is not None
+        spent_ns = now() - start_ns
+        around.nested_ns += spent_ns  # so that no brick is blamed for it
+        self._step.add_overhead(spent_ns)
+        return probed and partial(unheard, probed)
+
+
+def costing_of_compiled(path: str | None) -> Callable[..., Timer | None]:
+    """For the probe of a compiled layer in a model that is not compiled."""
+
+    @never_compiled(nor_callees=True)
+    def costing(*_: object) -> Timer | None:
+        listening = _listening.get()
+        return listening.timer_of_rest(innermost_brick(), path) if listening else None
+
+    return costing
+
+
+def _timer(brick: str, path: str | None = None) -> Timer:
+    return host_timer(Role(brick), path, None, None)
+
+
+def _stand_in_for(graph: Any) -> StandIn | None:
+    """None for code on a device, and for `cpp_wrapper`, whose kernels no Python calls."""
+    call = graph.current_callable
+    names = getattr(call, "__globals__", {})
+    if set(graph.device_types) - {"cpu"} or names.get("call") != call or "inductor_entry" in names:
+        return None
+    try:
+        return StandIn(names, graph.source_code, _probe)
+    except LookupError:
+        return None
+
+
+def _probe(target: Callable[..., Any], kernel: Any) -> Callable[..., Any]:
+    if isinstance(kernel, str):  # a helper of Inductor's that is no op
+        return Probe(_timer(kernel), target, None, None)
+    if isinstance(kernel, FusedKernel):
+        return Probe(_timer(UNNAMED), target, partial(_name, Kernels.fused), kernel)
+    return Probe(_timer(UNNAMED), target, partial(_name, Kernels.op), operation_of(kernel))
+
+
+def _name(method: Callable[..., Timer], *call: Any) -> Timer | None:
+    listening = _listening.get()
+    return method(listening.kernels, *call) if listening and listening.kernels else None
+
+
+class _Graph:
+    """A `CompiledFxGraph` with other code, for one call."""
+
+    def __init__(self, graph: Any, code: Callable[..., Any]) -> None:
+        self._graph, self.current_callable = graph, code
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._graph, name)
+
+
+@cache
+def _graph_patch() -> Patch:
+    kind = import_module(_INDUCTOR).CompiledFxGraph
+    original = kind.__call__
+
+    @never_compiled(nor_callees=True)
+    def call(graph: Any, inputs: Any) -> Any:
+        if listening := _listening.get():
+            with guarded:
+                if probed := listening._probed(graph):
+                    graph = _Graph(graph, probed)
+        return original(graph, inputs)
+
+    return Patch(kind, "__call__", call, "detailed steps")

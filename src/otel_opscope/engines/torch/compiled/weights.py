@@ -1,0 +1,97 @@
+"""Finds the layer that a kernel works for, in code where no module is called."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+
+from otel_opscope.data.vocabulary import as_label, identify_brick
+from otel_opscope.engines.torch.eager.layers import EXPERTS, LINEAR, Role
+from otel_opscope.engines.torch.eager.operands import product_widths
+from otel_opscope.engines.torch.eager.roles import Roles
+
+_PRODUCTS = (LINEAR.op, EXPERTS.op, "aten::convolution")
+_PLAIN = (Tensor, nn.Parameter)
+# Freezing joins the products that share an input.
+_JOINED = {
+    ("QkvProjection",) * 2: "QkvProjection",
+    ("QkvProjection",) * 3: "QkvProjection",
+    ("GateProjection", "UpProjection"): "GateUpProjection",
+    ("UpProjection", "GateProjection"): "GateUpProjection",
+}
+
+
+class Layer(NamedTuple):
+    role: Role
+    path: str | None
+    module: "ref[nn.Module] | None" = None
+    widths: tuple[int, int] | None = None
+
+
+class Layers:
+    """A model's, which it holds only weakly."""
+
+    def __init__(self, model: nn.Module) -> None:
+        roles = Roles(model, times_attention=False, enters_compiled=True)
+        self.groups_by_width = roles.groups_by_width
+        self.linear: list[Layer] = []
+        self.by_name: dict[tuple[str, str], Layer] = {}
+        """By the `layer_name` that a custom op is given, and that op's brick."""
+        self._weights: list[tuple[ref[Tensor], bool, Layer]] = []
+        for module, (path, role) in roles.found.items():
+            bare = Layer(Role("Linear"), as_label(path, "module") or None)
+            if not (role and role.op in _PRODUCTS):  # first, so that a layer that shares one wins
+                self._weights[:0] = ((ref(x), True, bare) for x in _held(module) if x.dim() > 1)
+            if role is None:
+                continue
+            widths = product_widths(module) if role.op == LINEAR.op else None
+            layer = Layer(role, bare.path, ref(module), widths)
+            self.linear += [layer] * bool(widths)
+            for each in role.custom_ops:
+                self.by_name[module.layer_name, each.brick] = layer._replace(role=each)
+            is_small = identify_brick(role.brick, role.category)[1] == "Norm"
+            if is_small or role.op in _PRODUCTS or role.brick in ("RopeEmbedding", "Embedding"):
+                self._weights += ((ref(x), role.op in _PRODUCTS, layer) for x in _held(module))
+
+    def by_address(self) -> tuple[dict[int, Layer], dict[int, Layer]] | None:
+        """The layers that are no products, and those that are. None if a weight has been replaced.
+
+        A head may share its weight with an embedding. Addresses change when a model is converted.
+        """
+        found: tuple[dict[int, Layer], dict[int, Layer]] = {}, {}
+        for reference, is_product, layer in self._weights:
+            if (weight := reference()) is None:
+                return None
+            found[is_product][weight.data_ptr()] = layer
+        return found
+
+
+def take_by_widths(unused: list[Layer], k: int, n: int) -> Layer | None:
+    """For a repacked or cast weight: the first layers of those widths that have yet to run.
+
+    Layers that look alike may run in another order, so the answer has no path.
+    """
+    for at, first in enumerate(unused):
+        if not (first.widths and first.widths[0] == k):
+            continue
+        for count in (1, 2, 3):
+            group = unused[at : at + count]
+            bricks = tuple(each.role.brick for each in group)
+            brick = _JOINED.get(bricks) if count > 1 else bricks[0]
+            if brick and n == sum(x.widths[1] for x in group if x.widths and x.widths[0] == k):
+                del unused[at : at + count]
+                return Layer(Role(brick), None)
+    return None
+
+
+def address_of(value: Any) -> int:
+    """0 for anything but a tensor that has its values in one place."""
+    is_plain = type(value) in _PLAIN and value.layout is torch.strided
+    return int(value.data_ptr()) if is_plain else 0
+
+
+def _held(module: nn.Module) -> Iterator[Tensor]:
+    return filter(address_of, chain(module.parameters(False), module.buffers(False)))
