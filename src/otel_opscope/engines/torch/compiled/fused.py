@@ -116,7 +116,7 @@ class FusedKernel:
             if extent:
                 loops[int(depth) :] = [_expression(extent)]
                 continue
-            index, name = _bracketed(body, found.end()), aliases.get(name, name)
+            index, name = _bracketed(body, found.end()), str(aliases.get(name, name))
             is_assigned = body.startswith("] = ", found.end() + len(index))
             self._read_first.setdefault(name, not (stores or is_assigned))
             index = re.sub(r"(?<=tmp)\d+|_tail| \+ (\d+L\*)?x\d+_inner", "", index)

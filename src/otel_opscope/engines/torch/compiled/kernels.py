@@ -71,7 +71,7 @@ class Kernels:
         self.flops = self.bytes = 0
         self.are_all_costed = True
 
-    def fused(self, kernel: FusedKernel, args: Sequence[Any], *_: object) -> Timer:
+    def fused(self, kernel: FusedKernel, args: Any, kwargs: object, result: object) -> Timer:
         role, path = Role(kernel.brick(in_attention=self._in_attention)), None
         if kernel.widths:
             role, path, *_ = self._product(args, kernel.widths, kernel.is_batched)

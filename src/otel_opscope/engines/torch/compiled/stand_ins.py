@@ -66,7 +66,9 @@ class StandIn:
         if _OP_AS_ARGUMENT.search(source):
             raise LookupError("it passes an op to another")
         views = {name: _view_of(value, probing) for name, value in list(names.items())}
-        self._probes = {name: view for name, view in views.items() if type(view) is _View}
+        self._probes: dict[str, Any] = {
+            name: view for name, view in views.items() if type(view) is _View
+        }
         for name, code in definitions(source):
             self._probes[name] = probing(names[name], FusedKernel(name, code))
         # The branches of a `cond`, and regions that are compiled once, are functions beside it.
