@@ -157,12 +157,6 @@ class Pass:
             is_blind = compiled and not self.device and not self._may_see_kernels(step)
             step.weight = 0 if is_blind else self.device.plan() if self.device else step.plan()
         probing_ns = 0
-        if step.weight and on_host and CompiledPass.may_be_needed():
-            probing_ns -= now()
-            with guarded:
-                self.graphs = CompiledPass(step, instrumented.compiled_code)
-                self.graphs.start()
-            probing_ns += now()
         if step.weight and not compiled:
             probing_ns -= now()
             with guarded:
@@ -170,6 +164,13 @@ class Pass:
             probing_ns += now()
             if self.plan is None and self.owns_step:
                 step.weight = 0
+        if step.weight and on_host and (compiled or self.plan):
+            probing_ns -= now()
+            with guarded:
+                expects = self.plan.survey.has_compiled if self.plan else True
+                self.graphs = CompiledPass(step, instrumented.compiled_code, expects)
+                self.graphs.start()
+            probing_ns += now()
         is_due = step.is_due or self.plan or instrumented.learner.learnt_for is None
         if is_due and self.is_whole_model:
             probing_ns -= now()

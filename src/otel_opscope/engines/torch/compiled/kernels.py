@@ -29,6 +29,7 @@ _PACKED = re.compile(
     r"(mkl|mkldnn|onednn)::(?!_reorder)\w*(linear|conv)|aten::_weight_int\dpack_mm"
 )
 _SOURCES, _WEIGHTS = ("X", "x", "qx", "self"), ("ORI_W", "W", "w", "qw", "mat2")
+_TAGS = {"pointwise": "Elementwise", "reduction": "Reduction"}
 _MAX_REMEMBERED = 1024
 _remembered: dict[object, tuple[Cost | None, object]] = {}
 
@@ -42,7 +43,8 @@ class Operation:
         self.defaults = {each.name: each.default_value for each in schema.arguments}
         self.aten = ATEN_OPS.get(name.removeprefix("aten::"))
         self.is_attention, self.is_packed = bool(_ATTENTION.match(name)), bool(_PACKED.match(name))
-        self.touches_all = any(tag.name in ("pointwise", "reduction") for tag in op.tags)
+        self.touches_all = next((_TAGS[tag.name] for tag in op.tags if tag.name in _TAGS), "")
+        """A name for it, if it reads each of its operands once."""
         self.role = Role(*op_rule(name)[:2])
         if self.is_packed:
             self.role = Role("Conv" if "conv" in name else "Linear")
@@ -89,11 +91,12 @@ class Kernels:
             known = _remember(key, cost, next(floats, torch.float32))
         return self._timer(role, path, *known)
 
-    def op(self, op: Operation, args: Any, kwargs: Any, result: Any) -> Timer:
-        role, path = op.role, None
+    def op(self, subject: tuple[Operation, Layer], args: Any, kwargs: Any, result: Any) -> Timer:
+        """The layer is as far as it is known before the op's arguments are."""
+        op, (role, path, *_) = subject
         out = next(tensors_in((result, kwargs, args)), None)
         if out is None or not out.is_cpu:
-            return self._timer(role, None, None, None)
+            return self._timer(role, path, None, None)
         if "layer_name" in op.defaults:
             given = op.named(args, kwargs)
             name = getattr(given["layer_name"], "value", given["layer_name"])  # vLLM wraps the text
@@ -109,10 +112,11 @@ class Kernels:
         cost, dtype = known
         if role.brick in ("Linear", "MatMul"):
             widths = (*map(int, cost.shape.split("x")[1:]),) if cost and cost.shape else None
-            role, path, *_ = self._product(args, widths, "bmm" in op.name or "matmul" in op.name)
-        elif op.is_product or op.aten:
+            layer = self._product(args, widths, "bmm" in op.name or "matmul" in op.name)
+            role, path = layer.role, layer.path or path
+        elif (op.is_product or op.aten) and not path:
             table = self._products if op.is_product else self._small
-            role, path, *_ = next(filter(None, map(table.get, map(address_of, args))), (role, None))
+            path = next((x.path for x in map(table.get, map(address_of, args)) if x), None)
         return self._timer(role, path, cost, dtype)
 
     def _product(self, args: Sequence[Any], widths: Any, is_batched: bool) -> Layer:

@@ -7,7 +7,7 @@ wrapped while some pass listens, and a listening thread's graph then runs a stan
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import cache, partial
 from importlib import import_module
@@ -29,15 +29,17 @@ from otel_opscope.engines.interface import (
 )
 from otel_opscope.engines.torch.compilation import compilations, follows_break, never_compiled
 from otel_opscope.engines.torch.compiled.fused import FusedKernel
-from otel_opscope.engines.torch.compiled.kernels import Kernels, operation_of
+from otel_opscope.engines.torch.compiled.fx_graphs import has_only_ops, has_ops, probed_forward
+from otel_opscope.engines.torch.compiled.kernels import Kernels, Operation, operation_of
 from otel_opscope.engines.torch.compiled.stand_ins import StandIn
-from otel_opscope.engines.torch.compiled.weights import Layers
+from otel_opscope.engines.torch.compiled.weights import Layer, Layers
 from otel_opscope.engines.torch.eager.costing import host_timer
 from otel_opscope.engines.torch.eager.dispatcher import unheard
-from otel_opscope.engines.torch.eager.layers import Role
+from otel_opscope.engines.torch.eager.functions import Shared
+from otel_opscope.engines.torch.eager.layers import WRAPPERS, Role
 from otel_opscope.ops.table import UNNAMED
 
-WRAPPERS, BREAKS, COMPILING = "GuardsAndWrappers", "GraphBreaks", "Compilation"
+BREAKS, COMPILING = "GraphBreaks", "Compilation"
 _INDUCTOR = "torch._inductor.output_code"
 
 _listening: ContextVar["CompiledPass | None"] = ContextVar("opscope_graphs", default=None)
@@ -76,27 +78,27 @@ class CompiledPass:
     _outer: "CompiledPass | None" = None
     _patch: Patch | None = None
 
-    def __init__(self, step: Step, code: CompiledCode) -> None:
+    def __init__(self, step: Step, code: CompiledCode, is_compiled: bool) -> None:
+        """With `is_compiled`, Inductor is imported now, as the first call would have it later."""
+        self._expects_inductor = is_compiled and "torch._dynamo" in sys.modules
         self._step, self._code, self._compilations = step, code, compilations()
         self._rests: dict[Call | None, str] = {}
         """For a call that graphs have run in, what the rest of its time is."""
 
-    @staticmethod
-    def may_be_needed() -> bool:
-        return _INDUCTOR in sys.modules or "torch._dynamo" in sys.modules
-
     def start(self) -> None:
-        if self._patch is None:
-            with patch_lock():
-                self._outer, self._patch = _listening.get(), _graph_patch()
-                self._patch.hold()
+        if _listening.get() is not self:
+            self._outer = _listening.get()
             _listening.set(self)
+        if self._patch is None and (_INDUCTOR in sys.modules or self._expects_inductor):
+            with patch_lock():
+                self._patch = _graph_patch()
+                self._patch.hold()
 
     def stop(self) -> None:
-        if patch := self._patch:
-            if _listening.get() is self:
-                _listening.set(self._outer)
-            self._outer = self._patch = None
+        if _listening.get() is self:
+            _listening.set(self._outer)
+        patch, self._outer, self._patch = self._patch, None, None
+        if patch:
             with patch_lock():
                 patch.release()
 
@@ -119,17 +121,24 @@ class CompiledPass:
             _stand_ins[id(graph)] = _stand_in_for(graph)
         probed = None
         if stand_in := _stand_ins[id(graph)]:
-            self.kernels = self.kernels or self._code.kernels()
             probed = Probe(_timer(WRAPPERS), stand_in.like(graph.current_callable), None, None)
         if probed is None or self._rests.get(around) == UNNAMED:
             self._rests[around] = UNNAMED
         else:
             self._rests[around] = BREAKS if around in self._rests or follows_break() else WRAPPERS
-        self.is_whole &= probed is not None
-        spent_ns = now() - start_ns
-        around.nested_ns += spent_ns  # so that no brick is blamed for it
+        if probed is None:
+            self.is_whole = False
+            return None
+        self.expect_kernels(start_ns)
+        return partial(unheard, probed)
+
+    def expect_kernels(self, since_ns: int) -> None:
+        """All the time since then was ours, and no brick is to be blamed for it."""
+        self.kernels = self.kernels or self._code.kernels()
+        spent_ns = now() - since_ns
+        if around := innermost_brick():
+            around.nested_ns += spent_ns
         self._step.add_overhead(spent_ns)
-        return probed and partial(unheard, probed)
 
 
 def costing_of_compiled(path: str | None) -> Callable[..., Timer | None]:
@@ -141,6 +150,26 @@ def costing_of_compiled(path: str | None) -> Callable[..., Timer | None]:
         return listening.timer_of_rest(innermost_brick(), path) if listening else None
 
     return costing
+
+
+def probes_of_graphs(modules: Iterable[nn.Module]) -> dict[Shared, Callable[..., Any]]:
+    """For each FX graph among them, its `forward` and what a detailed step runs in its place."""
+    probes: dict[Shared, Callable[..., Any]] = {}
+    for module in filter(has_ops, modules):
+        source: Any = partial(vars(type(module)).get, "forward")
+        shared = Shared(type(module), "forward", "graph", source, ())
+        forward = probed_forward(module, _op_probe)
+        if has_only_ops(module):
+            forward = Probe(_timer(WRAPPERS), forward, None, None)
+        probes[shared] = partial(_run_graph, forward)
+    return probes
+
+
+def _run_graph(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if listening := _listening.get():
+        with guarded:
+            listening.expect_kernels(now())
+    return forward(*args, **kwargs)
 
 
 def _timer(brick: str, path: str | None = None) -> Timer:
@@ -164,7 +193,11 @@ def _probe(target: Callable[..., Any], kernel: Any) -> Callable[..., Any]:
         return Probe(_timer(kernel), target, None, None)
     if isinstance(kernel, FusedKernel):
         return Probe(_timer(UNNAMED), target, partial(_name, Kernels.fused), kernel)
-    return Probe(_timer(UNNAMED), target, partial(_name, Kernels.op), operation_of(kernel))
+    return _op_probe(target, op := operation_of(kernel), Layer(op.role, None))
+
+
+def _op_probe(target: Callable[..., Any], op: Operation, layer: Layer) -> Callable[..., Any]:
+    return Probe(_timer(UNNAMED), target, partial(_name, Kernels.op), (op, layer))
 
 
 def _name(method: Callable[..., Timer], *call: Any) -> Timer | None:

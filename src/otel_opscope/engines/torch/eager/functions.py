@@ -21,7 +21,7 @@ from otel_opscope.engines.interface import Patch, relay_calls
 from otel_opscope.engines.torch.eager.bytecode import Namespace, code_of
 
 Use = Literal[
-    "sdpa", "transformers_eager", "transformers_sdpa", "attention", "rope", "mask", "cache"
+    "sdpa", "transformers_eager", "transformers_sdpa", "attention", "rope", "mask", "cache", "graph"
 ]
 Source = Callable[[], Callable[..., Any]]
 Path = tuple[str, ...]

@@ -13,6 +13,7 @@ from otel_opscope.engines.torch.eager.operands import Reader, linear_widths
 from otel_opscope.engines.torch.tensors import own_parameters
 from otel_opscope.ops.table import op_rule
 
+WRAPPERS = "GuardsAndWrappers"
 ATTENTION_CALLS = ("ALL_ATTENTION_FUNCTIONS", "scaled_dot_product_attention")
 _ACTIVATION_FILES = ("torch.nn.modules.activation", "transformers.activations")
 _NOT_ACTIVATIONS = (nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d)
@@ -80,6 +81,8 @@ def layer_role(module: nn.Module) -> Role | None:
         return LINEAR
     if expert_count(module):
         return EXPERTS
+    if type(module).__name__ == "GuardsFn":  # an exported model's checks of its inputs
+        return Role(WRAPPERS)
     if module._modules:
         return None
     name, code = type(module).__name__, code_of(module)

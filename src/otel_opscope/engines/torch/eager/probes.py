@@ -29,7 +29,7 @@ from otel_opscope.engines.torch.compilation import (
     is_scripted,
     never_compiled,
 )
-from otel_opscope.engines.torch.compiled.passes import costing_of_compiled
+from otel_opscope.engines.torch.compiled.passes import costing_of_compiled, probes_of_graphs
 from otel_opscope.engines.torch.cuda.call_costs import function_marked, module_marking
 from otel_opscope.engines.torch.eager import dispatcher
 from otel_opscope.engines.torch.eager.aten_costs import ATEN_OPS
@@ -307,6 +307,9 @@ def _make_plan(model: nn.Module, survey: _Survey) -> Plan:
             target = function_marked(target, shared.use, roles.groups_by_width)
         functions[shared] = Probe(timer(role), target, costing, None)
         unheard[shared] = Probe(timer(role), _unheard(target, None), costing, None)
+    with guarded:
+        graphs = probes_of_graphs(roles.found) if shares and survey.on_host else {}
+        functions, unheard = functions | graphs, unheard | graphs
     surroundings = None
     with guarded:  # without it, layers still are bricks
         if survey.on_host:

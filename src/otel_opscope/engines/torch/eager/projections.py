@@ -92,6 +92,19 @@ def feed_forward_names(block: nn.Module, found: list[Projection]) -> dict[nn.Mod
     return {}
 
 
+def projection_named(name: str, holders: str, widens: bool | None) -> str:
+    """Where the block is gone, and only the names of the classes round the layer are left."""
+    if re.search("attention|attn", holders, re.I):
+        return "OutputProjection" if _OUTPUT.fullmatch(name) else "QkvProjection"
+    if widens is None or not (_FEED_FORWARD.search(holders) or re.search("Layer|Block", holders)):
+        return "LmHead" if name == "lm_head" else "Linear"
+    if _DOWN.search(name) or not widens:
+        return "DownProjection"
+    if _GATE.search(name):
+        return "GateUpProjection" if "up" in name else "GateProjection"
+    return "UpProjection"
+
+
 def is_mixer(block: nn.Module, found: list[Projection]) -> bool:
     """Whether it carries a state along the sequence between its projections, as Mamba does."""
     if len(found) < 2 or _FEED_FORWARD.search(type(block).__name__):
