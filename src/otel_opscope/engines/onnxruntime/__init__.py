@@ -1,0 +1,1 @@
+"""ONNX Runtime. `sessions` takes its runs, and `runs` makes steps of them."""

@@ -1,0 +1,269 @@
+"""Makes a step of each run of one session, and gives it a cost and, now and then, bricks."""
+
+import math
+import os
+from typing import Any
+from weakref import WeakSet
+
+from otel_opscope.engines.interface import (
+    Call,
+    Host,
+    Model,
+    Op,
+    Step,
+    StepCosts,
+    drop,
+    now,
+    op_timer,
+    open_step,
+    rest_ns,
+)
+from otel_opscope.engines.onnxruntime import bricks, bridge
+from otel_opscope.engines.onnxruntime.inputs import Batch, Inputs
+from otel_opscope.engines.onnxruntime.model_file import ModelFile
+from otel_opscope.engines.onnxruntime.pool import Pool, empty_log
+from otel_opscope.engines.onnxruntime.profiler import HOST_PROVIDERS, Profile, Unusable
+from otel_opscope.engines.onnxruntime.run_costs import FlopsAndBytes, RunCosts
+from otel_opscope.ops.allowance import pool_sizes
+from otel_opscope.ops.table import UNNAMED
+
+# Each turn of a loop adds its nodes to the profile, which is held in memory.
+_LARGEST_LOOP = 64
+# Runs that are profiled only to learn a cost have the budget of so much time in advance.
+_CREDIT_NS = 120e9
+_LONGEST_REST_NS = 60e9
+_MAX_PROMPTS = 256
+_CATEGORIES = {"MultiheadAttention": "Attention"}
+_WHOLE = op_timer(Op(UNNAMED))
+_joined: WeakSet[Step] = WeakSet()  # the user's own steps
+# A prompt's logits may be only scored. They gave a token if a decode goes on from its cache.
+_prompts: dict[tuple[int | None, int], Model] = {}  # by rows and length
+
+
+class InstrumentedSession:
+    """What we keep for a session. It holds the session only weakly."""
+
+    def __init__(self, session: Any) -> None:
+        options = session.get_session_options()
+        self.counted: Model | None = None
+        """None while its runs are not counted."""
+        self.inputs = Inputs(session.get_inputs(), session.get_outputs())
+        self.known, self.costs = RunCosts(), StepCosts()
+        # With these, the first two terms of a charge are its FLOPs and bytes.
+        self.costs.set_linear((0, 1, 0, 0, 0, 0, 0), (0, 0, 1, 0, 0, 0, 0), 0)
+        self.debt_ns = -_CREDIT_NS
+        """How long runs without a cost must yet take, to pay for those that we learnt from."""
+        self.rests_until_ns = 0.0
+        """After a profile that was of no use, whose cost the governor does not hear of."""
+        self._dtypes: set[str] = set()
+        self._no_formula: set[str] = set()
+        self.why_no_bricks = _why_no_bricks(session, options)
+        source = getattr(session, "_model_path", None) or getattr(session, "_model_bytes", None)
+        self.file = ModelFile(None if self.why_no_bricks else source)
+        if self.file.largest_loop > _LARGEST_LOOP:
+            self.why_no_bricks = "the graph has a large loop, whose profile could fill the memory"
+        threads = options.intra_op_num_threads
+        self.pool = Pool(session, exists=threads != 1 and not self.why_no_bricks)
+        if not self.why_no_bricks:
+            pool_sizes.add(threads or os.cpu_count() or 1)
+
+    def count_as(self, name: str) -> None:
+        self.counted = Host.model(name)
+        self.tell_report()
+
+    def tell_report(self, why_not_this_run: str = "") -> None:
+        standing = [f"no_formula:{brick}" for brick in self._no_formula]
+        standing += [f"no_bricks:{self.why_no_bricks}"] if self.why_no_bricks else []
+        if self.counted:
+            seen = [f"no_bricks:{why_not_this_run}"] if why_not_this_run else []
+            self.counted.note_waste(standing, seen)
+
+    def begin_plain(
+        self, counted: Model, batch: Batch, has_options: bool, since_ns: int
+    ) -> Step | None:
+        """None if the run needs more than counting."""
+        cost = self.known[batch.family, batch.sizes]
+        if cost is None and not has_options and self.wants_to_learn(batch):
+            return None
+        step = counted.steps(batch.kind).begin_plain(None, since_ns)
+        if step and cost:
+            self.costs.charge(step, (*cost, 0, 0, 0, 0))
+        elif step:
+            self.debt_ns = max(-_CREDIT_NS, self.debt_ns - (step.scope.latest_ns or 0))
+        return step
+
+    def can_profile(self) -> bool:
+        return not self.why_no_bricks and now() >= self.rests_until_ns
+
+    def wants_to_learn(self, batch: Batch) -> bool:
+        if self.debt_ns > 0 or not (batch.sizes and self.can_profile()):
+            return False
+        return self.known.can_learn(batch.family) and rest_ns(1) < math.inf
+
+    def learn(self, batch: Batch, calls: list[bricks.Call]) -> FlopsAndBytes | None:
+        costs = [call.cost for call in calls if call.cost]
+        total = sum(each.flops or 0 for each in costs), sum(each.bytes for each in costs)
+        if lacking := {call.brick for call in calls if call.lacks_formula}:
+            self._no_formula = self._no_formula | lacking
+            self.tell_report()
+        dtypes = {call.dtype for call in calls if call.kind in bricks.PRODUCTS} or {""}
+        if not dtypes <= self._dtypes:
+            self._dtypes = self._dtypes | dtypes
+            self.costs.run_on("cpu", self._dtypes)
+        cost = total if costs and not lacking else None
+        if batch.sizes:
+            self.known.learn(batch.family, batch.sizes, cost)
+        return cost
+
+
+def follow_prompt(counted: Model, batch: Batch) -> None:
+    rows, length = batch.counts[0], batch.masked.keys if batch.masked else 0
+    if batch.kind == "prefill":
+        if len(_prompts) >= _MAX_PROMPTS:
+            _prompts.clear()
+        _prompts[rows, length] = counted
+    elif _prompts and rows and (prompted := _prompts.pop((rows, length - 1), None)):
+        prompted.add_output(rows, rows)
+
+
+def _why_no_bricks(session: Any, options: Any) -> str:
+    if devices := sorted(set(session.get_providers()) - HOST_PROVIDERS):
+        return f"{devices[0]} may run on a device, where the host's time says nothing of an op's"
+    if options.enable_profiling:
+        return "the session has ONNX Runtime's profiler on, which leaves none for us"
+    if not getattr(options, "use_per_session_threads", True):
+        return "profiling is not safe in a thread pool that sessions share"
+    return bridge.why_unusable()
+
+
+class Run:
+    """A run that is not a plain step. `end` undoes as much as `begin` did."""
+
+    options: Any = None
+    """If it is profiled, what to run it with in place of the caller's None."""
+    _step: Step | None = None
+    _profile: Profile | None = None
+    _whole: Call | None = None
+    _owns_step = _holds_pool = _has_bricks = _has_ended = False
+    _since_ns = _start_ns = 0
+    """When we began to prepare it, and when it began."""
+
+    def __init__(self, session: InstrumentedSession, counted: Model, batch: Batch) -> None:
+        self._session, self._counted, self._batch = session, counted, batch
+
+    def begin(self, has_options: bool, is_async: bool) -> None:
+        session, batch, step = self._session, self._batch, open_step()
+        # A step that has a weight, and not from us, is another model's.
+        is_others = step is not None and step.weight is not None and step not in _joined
+        if step is None or is_others or is_async:
+            self._owns_step = True
+            step = self._counted.steps(batch.kind).begin(() if is_others else None)
+        else:
+            _joined.add(step)
+        self._step, self._since_ns = step, now()
+        can_profile = session.can_profile() and not has_options
+        if has_options and step.is_due:
+            session.tell_report("a run that is given RunOptions cannot be profiled")
+        if step.weight is None:
+            step.weight = step.plan() if can_profile else 0
+        is_new = session.known[batch.family, batch.sizes] is None
+        if can_profile and (step.weight or (is_new and session.wants_to_learn(batch))):
+            self._prepare_profile()
+        if self._owns_step:
+            step.start_after(now() - self._since_ns)
+        elif self.options:
+            step.add_overhead(now() - self._since_ns)
+        if not (is_async or session.why_no_bricks):
+            self._whole = _WHOLE._begin(step.weight if self.options else 0)
+        self._start_ns = now()
+
+    def end(self, error: BaseException | None) -> None:
+        if self._has_ended:  # and then an interrupt came
+            return
+        session, batch, end_ns, self._has_ended = self._session, self._batch, now(), True
+        if self._holds_pool:
+            session.pool.release(self.options is not None and error is None)
+        cost = None
+        try:
+            if error is None:
+                cost = session.known[batch.family, batch.sizes]
+            if self._profile and self._step:
+                cost = self._end_profile(self._step, self._profile, error) or cost
+            elif cost is None:
+                session.debt_ns = max(-_CREDIT_NS, session.debt_ns - end_ns + self._start_ns)
+        finally:
+            if self._whole:
+                if not self._has_bricks:
+                    self._whole._count_as(None)
+                self._whole.end()
+            if self._step:
+                session.costs.charge(self._step, cost and (*cost, 0, 0, 0, 0))
+                self._count(self._step, error)
+
+    def _count(self, step: Step, error: BaseException | None) -> None:
+        rows, context, read, written = self._batch.counts
+        if self._owns_step:
+            step.weight = step.weight if self._has_bricks else 0
+            if error is None:
+                step.end(rows, context, read, written, padding_tokens=self._batch.padding)
+            else:
+                step.end(rows, error=error)
+        elif error is None and read is not None:
+            step.imply_tokens(read, written or 0)
+
+    def _prepare_profile(self) -> None:
+        pool = self._session.pool
+        self._holds_pool = not pool.is_settled and pool.hold()
+        try:
+            if not (self._holds_pool or pool.is_settled):
+                raise Unusable("busy", "the first profiled run has to be alone, and none was")
+            self._profile = Profile()
+        except Unusable as failure:
+            self._give_up(failure)
+        else:
+            empty_log()  # or writing it out would be timed as part of the first node
+            self.options = self._profile.options()
+
+    def _end_profile(
+        self, step: Step, profile: Profile, error: BaseException | None
+    ) -> FlopsAndBytes | None:
+        session, own_end_ns = self._session, now()
+        try:
+            if error is not None or self.options is None:
+                return None
+            calls = bricks.calls_in(profile.read(session.file), session.file, self._batch.masked)
+            own_end_ns, self._has_bricks = _add_calls(calls, step.weight, self._start_ns), True
+            return session.learn(self._batch, calls)
+        except Unusable as failure:
+            self._give_up(failure)
+            return None
+        except Exception:
+            session.rests_until_ns = now() + _LONGEST_REST_NS
+            raise
+        finally:
+            profile.discard()
+            overhead_ns = max(0, now() - own_end_ns)
+            step.add_overhead(overhead_ns)
+            if self._whole:
+                self._whole.nested_ns += overhead_ns
+            if not step.weight:
+                session.debt_ns += rest_ns(overhead_ns + self._start_ns - self._since_ns)
+
+    def _give_up(self, failure: Unusable) -> None:
+        session, (label, reason) = self._session, failure.args
+        drop("detail", label)
+        session.rests_until_ns = now() + min(rest_ns(now() - self._since_ns), _LONGEST_REST_NS)
+        if label in ("too_large", "device"):
+            session.why_no_bricks = reason
+        session.tell_report(reason)
+
+
+def _add_calls(calls: list[bricks.Call], weight: int | None, at_ns: int) -> int:
+    """Lays them end to end, as they would be without the profiler. Gives the last one's end."""
+    for call in calls:
+        ns = max(0, call.ns)
+        if weight:
+            op = Op(call.brick, _CATEGORIES.get(call.brick), call.module, call.dtype or None)
+            op_timer(op, call.cost)._add_timed(weight, at_ns, ns)
+        at_ns += ns
+    return at_ns
