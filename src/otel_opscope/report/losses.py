@@ -19,7 +19,6 @@ BEFORE, AFTER = f"({PREPROCESS})", f"({POSTPROCESS})"
 IDLE = (BETWEEN, BEFORE, AFTER)
 """Time in which no step runs. It is in no rate."""
 CONV = "Conv"
-_NO_FORMULA = "no_formula:"
 _NOTES = {
     BEFORE: "Requests were tokenising, decoding or resizing their inputs, and no step was running. "
     "It is not in the rate.",
@@ -124,6 +123,8 @@ class Section:
     """The model's time between steps, by name, if this is the kind that it has most steps of."""
     no_formula: tuple[str, ...] = ()
     """The model's layers that have weights or products, and no cost."""
+    no_bricks: tuple[str, ...] = ()
+    """Why ops could not be timed, in its engine's words."""
     at_peaks_ns: tuple[float | None, float | None] = (None, None)
     """What its bricks' FLOPs would take at the peak rate, and their bytes."""
 
@@ -255,7 +256,6 @@ def sections(profile: Aggregates) -> list[Section]:
     bricks, thunks = by_scope(profile.bricks), by_scope(profile.thunks)
     phases = request_phases(profile)
     idle = {x.model: _idle_ns(x.between_steps_ns, phases.get(x.model, ())) for x in profile.models}
-    notes = [each for each in profile.close_up.waste if each.what.startswith(_NO_FORMULA)]
     by_count = sorted(steps.values(), key=lambda row: (row.count, row.total_ns))
     commonest = {row.model: row.step for row in by_count}
     found = [
@@ -263,13 +263,19 @@ def sections(profile: Aggregates) -> list[Section]:
             _section(scope, steps.get(scope), bricks[scope], thunks[scope], profile.peaks),
             gpu=gpu.get(scope),
             idle_ns=idle.get(scope[0], {}) if commonest.get(scope[0]) == scope[1] else {},
-            no_formula=tuple(x.what[len(_NO_FORMULA) :] for x in notes if x.model == scope[0]),
+            no_formula=_noted(profile, scope[0], "no_formula:"),
+            no_bricks=_noted(profile, scope[0], "no_bricks:"),
         )
         for scope in sorted({*steps, *bricks, *thunks})
     ]
     return sorted(
         found, key=lambda each: (each.steps is None, -each.time_ns - sum(each.idle_ns.values()))
     )
+
+
+def _noted(profile: Aggregates, model: str, prefix: str) -> tuple[str, ...]:
+    notes = (each.what for each in profile.close_up.waste if each.model == model)
+    return tuple(what.removeprefix(prefix) for what in notes if what.startswith(prefix))
 
 
 def _idle_ns(between_ns: int, phases: Iterable[RegionRow]) -> dict[str, float]:

@@ -96,6 +96,8 @@ def why_no_bricks(section: Section) -> str:
     steps = section.steps
     if steps and steps.unbudgeted and not steps.detailed:
         return "the budget is 0, so no step is detailed. Set OPSCOPE_BUDGET above 0."
+    if section.no_bricks:
+        return f"{'; '.join(section.no_bricks)}."
     if (section.detailed_alone or section).thunks:
         return (
             "only the host's time to issue each op is known. For a torch model on a GPU, "

@@ -8,6 +8,7 @@ PIPELINES = {
     "sentence_transformers": "otel_opscope.engines.sentence_transformers",
 }
 ENGINES = {
+    "onnxruntime": "otel_opscope.engines.onnxruntime.sessions",
     "torch": "otel_opscope.engines.torch.discovery",
     "transformers.generation.utils": "otel_opscope.engines.transformers.engine",
     "transformers.cli.serving.model_manager": "otel_opscope.engines.transformers.serve",

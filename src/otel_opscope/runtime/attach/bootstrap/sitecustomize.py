@@ -1,7 +1,7 @@
 """Python imports this at start-up in each process under `opscope run`.
 
-It loads us only once the process imports torch or our package, and then stands aside for the
-`sitecustomize` that it hid.
+It loads us only once the process imports an engine's library or our package, and then stands aside
+for the `sitecustomize` that it hid.
 """
 
 import os
@@ -12,7 +12,7 @@ def _imported(name: str) -> None:
     try:
         from otel_opscope.runtime.attach import activation
     except Exception as error:
-        if name == "torch" and sys.stderr:
+        if name in ("torch", "onnxruntime") and sys.stderr:
             sys.stderr.write(
                 f"opscope: {sys.executable} is not instrumented: {error}. "
                 "Install otel-opscope for that Python.\n"
