@@ -3,12 +3,14 @@
 import os
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from itertools import groupby, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from otel_opscope.engines.interface import drop
+from otel_opscope.engines.interface import Step, drop
 from otel_opscope.engines.torch.cuda.driver import DeviceEvent, Stream
 from otel_opscope.engines.torch.cuda.layout import Edge, Node, event_places
 from otel_opscope.engines.torch.cuda.parts import BrickCall
@@ -21,6 +23,7 @@ MAX_TWIN_NODES = 2048
 MAX_BLUEPRINT_NODES = 65_536
 """Of all blueprints together. A node takes about 3 kB of the host's memory."""
 
+graph_in_capture: ContextVar["CapturedGraph | None"] = ContextVar("opscope_graph", default=None)
 _blueprint_nodes: "weakref.WeakKeyDictionary[CapturedGraph, int]" = weakref.WeakKeyDictionary()
 _twins: OrderedDict[int, "weakref.ref[Twin]"] = OrderedDict()  # least recently used first
 
@@ -129,6 +132,8 @@ class CapturedGraph:
     """Only a replay shows for certain whether it draws random numbers."""
     unsampled = 0
     """Its replays outside steps, since the last that was timed."""
+    charges: tuple[Callable[[Step], None], ...] = ()
+    """Each adds to a step the cost of a model that was called in the capture."""
     _refusal_is_counted = False
 
     def __init__(self, device: int | None, refusal: str | None) -> None:

@@ -12,7 +12,7 @@ from otel_opscope.engines.device_interface import follow_lifecycle, spend
 from otel_opscope.engines.interface import Host, now, patch_lock
 from otel_opscope.engines.torch.compilation import never_compiled
 from otel_opscope.engines.torch.cuda.capture import GraphCapture
-from otel_opscope.engines.torch.cuda.graphs import CapturedGraph
+from otel_opscope.engines.torch.cuda.graphs import CapturedGraph, graph_in_capture
 from otel_opscope.engines.torch.cuda.recording import current_recording
 from otel_opscope.engines.torch.cuda.replays import replay
 from otel_opscope.engines.torch.cuda.state import gpu
@@ -115,6 +115,7 @@ def _follow(owner: Any) -> None:
     if (stream := gpu.driver.stream()) is None:
         return
     graph = _graphs[owner] = CapturedGraph(stream.device, None)
+    graph_in_capture.set(graph)
     if gpu.level != "full":
         graph.refuse("capture_not_seen")
     elif gpu.driver.api is None:
@@ -127,6 +128,7 @@ def _follow(owner: Any) -> None:
 def _ending(original: Method) -> Method:
     @never_compiled(nor_callees=True)
     def capture_end(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        graph_in_capture.set(None)
         if capture := _captures.pop(self, None):
             start_ns = now()
             with gpu:
