@@ -14,6 +14,8 @@ COST_NAMES = ("flops", "bytes", "elements", "bytes_in", "bytes_out")
 NO_COST = (None,) * len(COST_NAMES)
 _OURS = recorder.Timer(Site(THUNK, "ours"), THUNK, None, *NO_COST)
 _UNTIL_ANSWERED_NS = 1e9
+# An autotuner times a few runs of each candidate. Slowing one could change the host's kernels.
+_TUNING_RUNS = 32
 
 stopwatches: dict[str, Callable[[], Any]] = {}
 """By kind of device, what gives the object that times a user's own work there, or else None."""
@@ -71,7 +73,7 @@ class SteplessWork:
         governor = ledger.governor
         if every := governor.trace_every:
             return untimed >= every
-        return recorder.now() >= self._due_ns and governor.details
+        return untimed >= _TUNING_RUNS and recorder.now() >= self._due_ns and governor.details
 
     def begin(self) -> None:
         self._due_ns = recorder.now() + _UNTIL_ANSWERED_NS

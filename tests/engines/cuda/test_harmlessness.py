@@ -141,3 +141,26 @@ def test_the_bindings_are_imported_before_any_step(pretend):
     del gpu.driver.api
     cuda.start()
     assert vars(gpu.driver)["api"].__name__ == "cuda.bindings.driver"
+
+
+def test_a_capture_leaves_alone_the_mode_that_its_step_put_in(pretend):
+    """Inference mode puts torch's dispatch keys back as it found them, with or without a mode."""
+    machine, _ = pretend(device_timing="full")
+    depths = []
+
+    def backend(code, _):
+        def run(*given):
+            with torch.inference_mode():
+                depths.append(torch._C._len_torch_dispatch_stack())
+                two_kernels(machine)
+                depths.append(torch._C._len_torch_dispatch_stack())
+            return code.forward(*given)
+
+        return run
+
+    model = opscope.instrument(torch.nn.Sequential(torch.nn.Linear(4, 4)).to("meta"))
+    compiled = torch.compile(model, backend=backend)
+    for _ in range(5):
+        compiled(torch.empty(8, 4, device="meta"))
+    assert depths[-2:] == [2, 2]  # one is the stand-in's
+    assert torch._C._len_torch_dispatch_stack() == 1

@@ -143,6 +143,24 @@ def test_a_compiled_model_has_bricks_and_thunks_and_is_compiled_once(pretend):
     assert {row.name: row.total_ns for row in profile.thunks}["UpProjection"] == 6 * 20_000
 
 
+def test_ops_on_the_hosts_own_tensors_are_no_bricks_of_the_device(pretend):
+    machine, _ = pretend(device_timing="full")
+    lengths = torch.ones(64, 64)
+
+    def backend(code, _):
+        def run(*given):
+            (lengths @ lengths).cumsum(0) + torch.arange(64)  # as a server prepares its batch
+            return code.forward(*given)
+
+        return run
+
+    model = opscope.instrument(nn.Sequential(nn.Linear(64, 64, False)).to("meta"))
+    forwards(machine, torch.compile(model, backend=backend), torch.empty(8, 64, device="meta"), 6)
+    profile = answered(machine)
+    assert {row.name: row.count for row in profile.thunks} == {"Linear": 6}
+    assert list(device_bricks(profile)) == ["Linear"]
+
+
 @pytest.mark.parametrize(("level", "brick"), [("full", "fused"), ("events", "CudaGraph")])
 def test_a_compiled_model_that_captures_and_replays_its_own_graph(pretend, level, brick):
     machine, _ = pretend(device_timing=level)

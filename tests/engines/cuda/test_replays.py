@@ -14,7 +14,7 @@ from engines.cuda.scenes import (
     tokens,
     two_kernels,
 )
-from engines.cuda.stand_in import NODE_PAUSE_NS
+from engines.cuda.stand_in import EVENT_NODE_NS, NODE_PAUSE_NS
 from tiny_models import HIDDEN, LAYERS, VOCABULARY, WIDTH
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -29,6 +29,7 @@ from otel_opscope.engines.torch.cuda.state import gpu
 # `two_kernels` with the pause before each, and then with the 20 µs of its launch as well.
 WHOLE_NS = 400_000 + 2 * NODE_PAUSE_NS
 LAUNCHED_NS = WHOLE_NS + 20_000
+GIVEN = torch.empty(8, 64, device="meta")
 
 
 def test_a_captured_model_has_named_costed_bricks_in_report_metrics_and_spans(pretend):
@@ -178,10 +179,19 @@ def draws(machine):
     torch.rand(4, device="meta")
 
 
+def reduces_with_its_own_kernel(machine):
+    with torch.library._scoped_library("opscope_test", "FRAGMENT") as library:
+        library.define("push_all_reduce(Tensor(a!) out) -> ()")
+        library.impl("push_all_reduce", lambda _: machine.kernel("push"), "Meta")
+        torch.ops.opscope_test.push_all_reduce(GIVEN)
+
+
 @pytest.mark.parametrize(
     ("issue", "reason"),
     [
         (draws, "random"),
+        (reduces_with_its_own_kernel, "collective"),
+        (lambda machine: machine.kernel("attn_res_lamport_push_kernel"), "collective"),
         (lambda machine: machine.kernel("ncclDevKernel_AllReduce_Sum_bf16"), "collective"),
         (lambda machine: machine.kernel("", kind="HOST"), "host_node"),
         (lambda machine: machine.kernel("", kind="MEM_ALLOC"), "mem_alloc_node"),
@@ -269,6 +279,31 @@ def test_captures_that_end_and_begin_inside_an_op_leave_no_mode_behind(pretend):
     assert device_bricks(answered(machine))["aten::sin"].count == 2
 
 
+def test_a_call_in_which_the_capture_ends_gives_that_graph_none_of_its_cost(pretend):
+    machine, _ = pretend(device_timing="full")
+    pieces = [torch.cuda.CUDAGraph() for _ in range(2)]
+
+    class Breaks(torch.nn.Linear):
+        def forward(self, x):
+            machine.kernel("prepares")
+            pieces[0].capture_end()
+            product = super().forward(x)  # a server runs this between the replays
+            pieces[1].capture_begin()
+            return product.relu()
+
+    model = opscope.instrument(torch.nn.Sequential(Breaks(64, 64, device="meta")))
+    pieces[0].capture_begin()
+    with opscope.brick("Scan", device="cuda", flops=7):
+        machine.kernel("scans")
+        model(GIVEN)
+    pieces[1].capture_end()
+    decode(machine, *pieces, steps=3)
+    bricks = device_bricks(answered(machine))
+    assert [(bricks[name].count, bricks[name].flops) for name in ("Linear", "Scan")] == [
+        (2, None)
+    ] * 2
+
+
 def test_large_graphs_take_the_place_of_small_ones(pretend, monkeypatch):
     machine, _ = pretend(device_timing="full")
     monkeypatch.setattr(graphs, "MAX_BLUEPRINT_NODES", 10)
@@ -306,6 +341,31 @@ def test_that_spin_is_paid_from_the_budget(repeatable):
     detailed, plain_ns = machine.count("cuGraphLaunch") / 4, 4 * 420_000
     assert detailed >= 3
     assert answered(machine).steps[0].total_ns < (1 + 0.25) * 120 * plain_ns
+
+
+def test_the_overhead_that_we_show_is_what_twins_added_to_the_steps(repeatable):
+    machine, _ = repeatable(device_timing="full", trace_every=4)
+    with machine.capturing() as graph:
+        for at in range(200):
+            machine.kernel("ab"[at % 2], 10_000)
+    before_ns, start_ns = opscope.snapshot().overhead_ns, machine.clock()
+    decode(machine, graph, steps=41)
+    added_ns = machine.clock() - start_ns - 41 * (20_000 + 200 * (10_000 + NODE_PAUSE_NS))
+    assert added_ns > 10 * 200 * EVENT_NODE_NS
+    assert answered(machine).overhead_ns - before_ns == pytest.approx(added_ns, rel=0.05)
+
+
+@pytest.mark.parametrize("level", ["events", "full"])
+def test_the_few_replays_that_an_autotuner_times_are_left_as_they_are(pretend, level):
+    machine, _ = pretend(device_timing=level, trace_every=None)
+    graph = two_kernels(machine)
+    machine.calls.clear()
+    for _ in range(21):  # FlashInfer's: one to warm up, and up to 20 between events of its own
+        graph.replay()
+    assert machine.calls == [("replay", ())] * 21
+    for _ in range(21):
+        graph.replay()
+    assert machine.count("record")
 
 
 def test_a_graph_captured_before_we_started_is_timed_whole(pretend):

@@ -1,6 +1,7 @@
 """Follows one capture, so that each node of the graph has the part that made it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,9 +18,9 @@ from otel_opscope.engines.torch.cuda.state import gpu
 from otel_opscope.engines.torch.cuda.weights import weights_of
 from otel_opscope.engines.torch.eager.functions import active_probes
 from otel_opscope.engines.torch.passes import InstrumentedModel
+from otel_opscope.ops.table import op_rule
 
 _TOO_MANY_NODES = 4096
-_COLLECTIVES = ("c10d", "_c10d_functional", "symm_mem")
 # With one of these at zero, an op that could draw random numbers draws none.
 _SWITCHES = ("dropout_p", "train", "training")
 
@@ -50,7 +51,7 @@ class GraphCapture(Recording):
         self._issuing = self.stack[-1]
 
     def saw_op(self, op: Any, arguments: Mapping[str, Any]) -> None:
-        if op.namespace in _COLLECTIVES:
+        if op.namespace == "symm_mem" or op_rule(op._schema.name).brick == "Collective":
             self._graph.refuse("collective")
         elif torch.Tag.nondeterministic_seeded in op.tags and all(
             arguments.get(name) is None or arguments[name] for name in _SWITCHES
@@ -76,8 +77,10 @@ class GraphCapture(Recording):
         if reason := refusal(nodes, edges):
             graph.refuse(reason)
             return
+        # A server may end a capture inside a call, whose other work is then not in this graph.
+        unfinished = {part: replace(part, cost=None) for part in self.stack}
         parts = [
-            kernel_part(node.kernel) if part is self.root else part
+            kernel_part(node.kernel) if part is self.root else unfinished.get(part, part)
             for node, part in zip(nodes, self._parts, strict=True)
         ]
         graph.keep(Blueprint(captured, handles, nodes, edges, parts, self._stream.device))

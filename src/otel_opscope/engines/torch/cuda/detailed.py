@@ -33,7 +33,6 @@ class PendingTimeline:
             calls, lost = device_calls(readings, self._size, self._weight)
             if lost:
                 drop("device_time", "uncertain", lost)
-            spend(outcome.delay_ns)
             # Counting the calls costs about as much again as reading them.
             reading_ns = 2 * (time.thread_time_ns() - start_ns)
             self.count(outcome, calls, outcome.delay_ns + outcome.follow_up_ns + reading_ns)
@@ -83,6 +82,9 @@ class StepTiming(PendingTimeline):
 
     def count(self, outcome: TimelineResult, calls: list[DeviceCall], cost_ns: int) -> None:
         step, work = self._step, self._step.device_work()
+        # What it took beyond a like step has been counted as overhead already.
+        excess_ns = max(0, step.wall_ns - work.usual_ns) if work.usual_ns else 0
+        spend(max(0, outcome.delay_ns - excess_ns))
         gpu_ns = busy_ns(outcome.readings)
         length_ns = max(work.usual_ns or step.wall_ns, gpu_ns)
         is_known = self.is_whole and outcome.doubtful_ns <= _MOST_IN_DOUBT * length_ns

@@ -8,7 +8,8 @@ _SAFE_KINDS = ("kernel", "memcpy", "memset", "empty", "event_record")
 _RISKY_KERNELS = {
     # Running these in another order than their peers on other ranks could hang.
     "collective": re.compile(
-        r"nccl|nvshmem|all_?(reduce|gather|to_?all)|reduce_?scatter|cross_device|multimem|deep_ep",
+        r"nccl|nvshmem|all_?(reduce|gather|to_?all)|reduce_?scatter|cross_device|multimem|deep_ep"
+        r"|lamport|mscclpp|mega_moe",
         re.I,
     ),
     "random": re.compile(r"philox|curand|distribution_|fused_dropout|_rand(n|int)?_|_seed", re.I),

@@ -69,9 +69,11 @@ class DevicePass:
 
     def end(self, owns_step: bool) -> None:
         """The host may wait for the device next, which would leave an open stretch in doubt."""
+        if self._timeline:
+            with gpu:
+                self._timeline.stop_watching_ops()
         if timing := timing_of(self._step):
             with gpu:
-                timing.timeline.stop_watching_ops()
                 if owns_step:
                     timing.timeline.close()
                 elif not timing.timeline.gated:

@@ -39,6 +39,9 @@ class Weights(NamedTuple):
     custom_ops: Mapping[tuple[str, str], tuple[str, Callable[..., Any]]] = {}
     """By a layer's name and an op's brick, the module and the cost of the op's arguments."""
 
+    def product_in(self, arguments: Iterable[Any]) -> tuple[str, str] | None:
+        return next(filter(None, map(self.products.get, map(address_of, arguments))), None)
+
 
 class Recording:
     """Follows which brick is issuing work to the GPU, in a capture or a detailed step."""
@@ -48,6 +51,7 @@ class Recording:
     spent_ns = 0
     takes_bricks = True
     """Whether it can time a model's bricks, and a user's own, as its parts."""
+    weights = Weights()
 
     def __init__(self) -> None:
         self.root = BrickCall(UNNAMED, is_whole=False)
@@ -84,12 +88,18 @@ class Recording:
     def watch_ops(self, weights: Weights) -> None:
         if (ops := _this_thread.watcher) is None:
             ops = _this_thread.watcher = _OpWatcher().__enter__()
-        ops.recording, ops._weights = self, weights
+        self.weights = weights
+        if self not in ops.recordings:
+            ops.recordings.append(self)
         ops.watch_launches()
 
     def stop_watching_ops(self) -> None:
-        if (ops := _this_thread.watcher) is not None and ops.recording is self:
-            ops.recording = None
+        """A capture leaves the mode to the step round it. Were it removed inside an inference mode
+        that began later, leaving that would restore its dispatch key, and every op would fail."""
+        if (ops := _this_thread.watcher) is None or self not in ops.recordings:
+            return
+        ops.recordings.remove(self)
+        if not ops.recordings:
             ops.stop_watching_launches()
             if _get_current_dispatch_mode() is ops:
                 _this_thread.watcher = None
@@ -145,12 +155,18 @@ class Marked:
 
 
 class _OpWatcher(TorchDispatchMode):  # type: ignore[misc]
-    """Shows each op to a recording. With none, it passes everything through."""
+    """Shows each op to the innermost recording. With none, it passes everything through."""
 
     supports_higher_order_operators = True
-    recording: Recording | None = None
-    _weights = Weights()
     _launches: Patch | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.recordings: list[Recording] = []
+
+    @property
+    def recording(self) -> Recording | None:
+        return self.recordings[-1] if self.recordings and self.recordings[-1].is_mine else None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -159,7 +175,7 @@ class _OpWatcher(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recording, part, kwargs = self.recording, None, kwargs or {}
-        if recording is not None and recording.is_mine and hasattr(op, "_schema"):
+        if recording is not None and hasattr(op, "_schema"):
             with recording.own_time(), guarded:
                 part = self._part(recording, op, args, kwargs)
         return self.issue(part, op, args, kwargs)
@@ -197,29 +213,33 @@ class _OpWatcher(TorchDispatchMode):  # type: ignore[misc]
     def _part(self, recording: Recording, op: Any, args: Any, kwargs: Any) -> BrickCall | None:
         if op.is_view:
             return None
-        schema, outer = op._schema, recording.stack[-1]
+        schema, outer, weights = op._schema, recording.stack[-1], recording.weights
         given = {
             each.name: args[at] if at < len(args) else kwargs.get(each.name, each.default_value)
             for at, each in enumerate(schema.arguments)
         }
         recording.saw_op(op, given)
-        if outer.is_whole:
+        if outer.is_whole or _stays_on_host(given):
             return None
-        part = op_part(schema.name, describe([*given.values()]), self._weights.groups_by_width)
+        part = op_part(schema.name, describe([*given.values()]), weights.groups_by_width)
         if outer is not recording.root and part.brick not in _APART:
             return None
         part.path = outer.path
-        if part.brick == "Linear" and (known := self._product(given.values())):
+        if part.brick == "Linear" and (known := weights.product_in(given.values())):
             (part.brick, part.path), part.category = known, None
         elif name := given.get("layer_name"):
             key = getattr(name, "value", name), part.brick  # vLLM wraps the text
-            if layer := self._weights.custom_ops.get(key):
+            if layer := weights.custom_ops.get(key):
                 part.path, part.cost = layer[0], layer[1]((*given.values(),))
         return part
 
-    def _product(self, values: Iterable[Any]) -> tuple[str, str] | None:
-        addresses = (address_of(value) for value in values)
-        return next(filter(None, map(self._weights.products.get, addresses)), None)
+
+def _stays_on_host(arguments: dict[str, Any]) -> bool:
+    """A server prepares each batch with such ops, which are no work of the device's."""
+    if (device := arguments.get("device")) is not None:
+        return bool(getattr(device, "type", device) == "cpu")
+    tensors = [*tensors_in(arguments)]
+    return bool(tensors) and all(each.is_cpu for each in tensors)
 
 
 class _ThisThread(threading.local):
@@ -237,7 +257,7 @@ def _launch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """In place of the `run` of Inductor's kernels, while some thread watches ops."""
     watcher, part = _this_thread.watcher, None
     recording = watcher and watcher.recording
-    if not (watcher and recording and recording.is_mine and recording.stack[-1] is recording.root):
+    if not (watcher and recording and recording.stack[-1] is recording.root):
         return original(*args, **kwargs)
     with recording.own_time(), guarded:
         kernel, *values = args

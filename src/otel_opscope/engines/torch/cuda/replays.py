@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from otel_opscope.engines.device_interface import DeviceCall, defer, settings, spend
-from otel_opscope.engines.interface import Step, now, open_step
+from otel_opscope.engines.interface import Step, add_upkeep, guarded, host_now, now, open_step
 from otel_opscope.engines.torch.cuda.detailed import PendingTimeline, StepTiming, timing_of
 from otel_opscope.engines.torch.cuda.driver import DeviceEvent, Stream
 from otel_opscope.engines.torch.cuda.graphs import CapturedGraph, Twin, TwinRun
@@ -21,6 +21,7 @@ class _SteplessReplay(PendingTimeline):
     """A replay outside any step. It counts for those of its graph since the last one timed."""
 
     def count(self, outcome: TimelineResult, calls: list[DeviceCall], cost_ns: int) -> None:
+        spend(outcome.delay_ns)
         gpu.stepless.answered(calls, cost_ns + self.timeline.spent_ns)
 
 
@@ -43,6 +44,12 @@ def replay(graph: CapturedGraph, original: Callable[[Any], None], owner: Any) ->
         original(owner)
     else:
         _replay_watched(graph, step, original, owner)
+    if step is not None and graph.charges:
+        with guarded:
+            since_ns = host_now()
+            for charge in graph.charges:
+                charge(step)
+            add_upkeep(since_ns)
 
 
 def _replay_watched(
@@ -135,8 +142,7 @@ class _Launch:
                 gpu.driver.spin(stream, _LAUNCH_NS)
                 gpu.disturbances += 1
                 self._spun_ns = _LAUNCH_NS
-                if step := open_step():
-                    step.overhead_ns += _LAUNCH_NS
+                (step.add_overhead if (step := open_step()) else spend)(_LAUNCH_NS)
             self._start = gpu.driver.mark(stream)
 
     def run_twin(self) -> bool:
