@@ -11,6 +11,7 @@ import tempfile
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -46,7 +47,7 @@ def python(*arguments: str, seconds: float | None = None, **streams: int) -> int
             print(f"Stopped after {seconds:.0f} s", file=sys.stderr)
             return 1
         finally:
-            if child.poll() is None:
+            with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
 
 

@@ -1,5 +1,6 @@
 """The only tests that show anything about a real device."""
 
+import copy
 import gc
 import multiprocessing
 import subprocess
@@ -18,6 +19,7 @@ from otel_opscope.core import device_poller
 from otel_opscope.engines.torch import cuda
 from otel_opscope.engines.torch.cuda import watching
 from otel_opscope.engines.torch.cuda.state import gpu
+from otel_opscope.ops.datasheets import find_data_sheet
 from otel_opscope.testing import capture
 
 pytestmark = [
@@ -177,10 +179,10 @@ def test_a_capture_that_breaks_inside_an_op_has_a_twin_for_each_piece(full):
 
 
 @pytest.mark.parametrize("how", ["eager_step", "graphed_step", "compiled_step"])
-def test_by_default_a_busy_gpu_has_its_time_and_gap(how, without_gradients):
+def test_by_default_a_busy_gpu_has_its_time_gap_and_floor(how, without_gradients):
     torch._dynamo.reset()
     model, given = layers()
-    model = nn.Sequential(*[*model] * 8)
+    model = nn.Sequential(*(copy.deepcopy(each) for each in [*model] * 8))
     with capture(trace_every=2):
         opscope.instrument(model)
         called = torch.compile(model) if how == "compiled_step" else model
@@ -196,6 +198,9 @@ def test_by_default_a_busy_gpu_has_its_time_and_gap(how, without_gradients):
     assert row.gpu_steps >= 3
     assert row.gpu_ns / row.gpu_steps == pytest.approx(busy_ns, rel=0.2)
     assert row.gap_ns / row.gpu_steps == pytest.approx(10e6, rel=0.25)
+    assert row.flops / row.count == pytest.approx(16 * FLOPS, rel=0.01)
+    if find_data_sheet(torch.cuda.get_device_name()):
+        assert 0.25 * busy_ns < row.floor_ns / row.count < busy_ns
 
 
 def test_by_default_a_graph_and_a_users_brick_are_timed_whole():

@@ -1,0 +1,71 @@
+"""The check for real GPUs, as far as it can run without one."""
+
+import os
+import select
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from tiny_models import HEADS, HIDDEN, KEY_HEADS, LAYERS, VOCABULARY, WIDTH
+
+
+@pytest.fixture
+def benchmarks(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3])
+    return __import__("benchmarks", fromlist=["gpu", "gpu_check", "gpu_model", "gpu_worker"])
+
+
+@pytest.mark.parametrize(
+    ("outcome", "verdict"),
+    [
+        ((9, {"LmHead", "CudaGraph"}, {}), "met"),
+        ((9, {"CudaGraph"}, {}), "MISSED"),
+        ((9, {"LmHead", "CudaGraph"}, {"twin no_cuda_bindings": 1}), "MISSED"),
+        ((1, {"LmHead", "CudaGraph"}, {}), "MISSED"),
+    ],
+)
+def test_overhead_is_met_only_if_twins_ran(benchmarks, outcome, verdict):
+    def worker():
+        return lambda name, *_, **__: outcome if name == "outcome" else 1.0
+
+    bench = benchmarks.gpu.Bench(*(worker() for _ in range(4)), SimpleNamespace(seconds=0))
+    rows = benchmarks.gpu.overhead(bench)
+    assert next(rows)[1] == "noted"
+    assert next(rows)[0].startswith("graph decode, events: 1.0000")
+    finding, found = next(rows)
+    assert (finding.partition(":")[0], found) == ("graph decode, full", verdict)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+@pytest.mark.parametrize("ending", ["time.sleep(600)", "os._exit(3)"])
+def test_a_part_that_hangs_or_dies_fails_keeps_its_output_and_leaves_no_worker(benchmarks, ending):
+    part = f"import os, time; os.fork() or time.sleep(600); os.write(1, b'found'); {ending}"
+    reading, writing = os.pipe()
+    assert benchmarks.gpu_check.python("-c", part, seconds=2, stdout=writing)
+    os.close(writing)
+    with open(reading, "rb", buffering=0) as output:
+        assert output.read(5) == b"found"
+        assert select.select([output], [], [], 30)[0]  # the worker held the pipe open
+        assert output.read() == b""
+
+
+def test_the_benchmarks_worker_still_fits_our_code(benchmarks, pretend, monkeypatch):
+    machine, _ = pretend()
+    sizes = (LAYERS, HIDDEN, WIDTH, HEADS, KEY_HEADS, VOCABULARY)
+    model, worker = benchmarks.gpu_model, benchmarks.gpu_worker
+    monkeypatch.setattr(model, "SIZES", dict(zip(model.SIZES, sizes, strict=True)))
+    monkeypatch.setattr(model, "DEVICE", "cpu")
+    monkeypatch.setattr(model, "CONTEXT", 4)
+    monkeypatch.setattr(worker, "edges_of", lambda _: [])  # it loads the real driver
+    monkeypatch.setattr(torch.cuda, "synchronize", machine.synchronize)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    machine.plays = "cpu"
+    arm = worker.Arm()
+    busy_ns = sum(node.ns for node in arm.graph.graph.nodes.values())
+    assert busy_ns < arm.gpu_ns("graph") < 1.25 * busy_ns  # with its launch and its pauses
+    for mode in ("eager", "graph"):
+        bricks, dropped = arm.bricks(mode, steps=8)
+        assert (bricks["LmHead"], dropped) == (model.BATCH * HIDDEN * VOCABULARY / 4, {})
+    assert len(arm.twin_runs(2)["runs"]) == 2
+    assert "LmHead" in {brick for brick, *_ in arm.eager_stretches()}
