@@ -110,6 +110,7 @@ def repeatable(pretend, monkeypatch):
     monkeypatch.setattr(device_poller, "_poller", device_poller._Poller())
     monkeypatch.setattr(device_poller, "_poll", lambda: None)
     monkeypatch.setattr(detailed, "time", SimpleNamespace(thread_time_ns=lambda: 0))
+    monkeypatch.setattr("otel_opscope.runtime.overhead.cpu_ns", lambda: 0)
 
     def start(**settings):
         started = pretend(**settings)
