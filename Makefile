@@ -73,6 +73,7 @@ test-families: $(VENV)/.families
 	$(BIN)/python -m pytest checks/families -o pythonpath=checks/families $(ARGS)
 
 test-vllm: .venv-vllm/.ready
+	.venv-vllm/bin/python -m pytest tests/vllm_graphs
 	.venv-vllm/bin/python -m pytest tests/vllm $(ARGS)
 
 .venv-vllm/.ready: $(SOURCES)

@@ -192,6 +192,12 @@ _OPS: dict[str, dict[str, tuple[str | None, Formula | None, str]]] = {
         _GATED: _by_element("Activation", "out source"),
         "rotary_embedding": _ROTATION,
     },
+    "sglang::": {
+        "bf16_gemm_dispatch": _linear(formulas.linear, "source weight bias?"),
+        "fp8_blockwise_scaled_mm": _linear(formulas.product, "out source right others others"),
+        "_run_activation_inplace": _by_element("Activation", "_ source out"),
+        "store_cache": ("KvCache", formulas.cache_update, "others others cache"),
+    },
     # What layers and functions do that ATen has no op for.
     "opscope::": {
         "activation": _by_element("Activation"),

@@ -191,9 +191,26 @@ CUSTOM_OPS = [
         8 * M + 64 * M + 2 * (IN + OUT),
     ),
     ("_C_cache_ops::reshape_and_cache_flash", (X, X, CACHE, CACHE), "KvCache", 0, 3 * IN),
+    ("sglang::store_cache", (X, X, CACHE, CACHE), "KvCache", 0, 3 * IN),
+    ("sglang::_run_activation_inplace", ("silu", empty(M, 2 * K), X), "Activation", M * K, 3 * IN),
+    (
+        "sglang::bf16_gemm_dispatch",
+        (X, empty(WIDE, K), None),
+        "Linear",
+        PRODUCT,
+        IN + 4 * INT4 + OUT,
+    ),
+    (
+        "sglang::fp8_blockwise_scaled_mm",
+        (Y, X8, W8, ONE, ONE),
+        "Linear",
+        PRODUCT,
+        IN // 2 + 2 * INT4 + 8 + OUT,
+    ),
     ("sgl_kernel::rmsnorm", (X, 7), "RmsNorm", None, None),
 ]
 _TYPES = {torch.Tensor: "Tensor", type(None): "Tensor?", int: "int", torch.dtype: "ScalarType"}
+_TYPES[str] = "str"
 
 
 @pytest.mark.parametrize(

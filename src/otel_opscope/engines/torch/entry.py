@@ -30,6 +30,7 @@ from otel_opscope.engines.torch.compilation import (
     set_eval_frame,
     take_callers_module,
 )
+from otel_opscope.engines.torch.cuda.replay_costs import captured_call
 from otel_opscope.engines.torch.doors import WHOLE, Door
 from otel_opscope.engines.torch.forwards import (
     CallObserver,
@@ -119,8 +120,10 @@ class Entry(PlainCaller):
     def _observer(self, module: nn.Module) -> CallObserver | None:
         if (loop := current_loop.get()) and loop.instrumented is self.instrumented:
             return None if loop.ignores_calls else loop
-        if not is_enabled() or is_recording():
+        if not is_enabled():
             return None
+        if is_recording():
+            return captured_call(self.instrumented, self.signature, module)
         running = running_pass()
         if running is None or not running.instrumented.includes(self.instrumented, module):
             return Forward(self.instrumented, self.signature)

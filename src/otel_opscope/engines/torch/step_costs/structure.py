@@ -214,7 +214,8 @@ class _Survey:
 def _only_calls_its_parts(block: nn.Module) -> bool:
     """Whether its code is sure to run each of them, on as many rows as it was given."""
     if type(block) in (nn.Sequential, nn.ModuleList):
-        return True
+        weighty = [each for each in block if next(each.parameters(), None) is not None]
+        return len(set(weighty)) == len(weighty)  # one that is listed twice is surveyed once
     code = code_of(block)
     is_straight = code.operators.isdisjoint(("if", "[", "@"))
     return is_straight and block._modules.keys() == {*code.names} - _ROW_BY_ROW
