@@ -55,6 +55,8 @@ class Scope(recorder.Scope):
         """Sums that the recorder does not keep, or that came late, named as a StepRow's fields."""
         self.pace: Any = None  # the governor's
         self.is_compiled = False
+        self.engine: str | None = None
+        """An engine sets these two on its detailed steps, so that a diff can tell engines apart."""
 
     @property
     def latest(self) -> tuple[int, int | None, int | None] | None:

@@ -203,6 +203,7 @@ def _step_row(scope: Scope, frozen: Frozen, more: dict[str, int]) -> StepRow | N
     duration, sums = _read(frozen[scope])
     sums.pop("samples", None)
     sums.update({name: sums.get(name, 0) + amount for name, amount in more.items()})
+    sums["engine"] = scope.engine
     sums.update(compiled=scope.is_compiled, unbudgeted=not ledger.governor.details)
     row = StepRow(model=scope.model, step=scope.kind, duration=duration, **sums)
     return row if duration.count or more else None

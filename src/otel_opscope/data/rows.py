@@ -99,6 +99,8 @@ class StepRow(TimedRow):
     """Each process's first detailed step, which is often cold and stands for itself alone."""
     first_ns: int = 0
     """Their time, less our own."""
+    engine: str | None = None
+    """What ran the steps, such as torch or ONNX Runtime."""
     compiled: bool = False
     unbudgeted: bool = False
     """Whether the settings let no step be detailed."""

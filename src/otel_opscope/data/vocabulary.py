@@ -5,6 +5,7 @@ OTHER_CATEGORY = "Other"
 INCLUSIVE_CATEGORY = "InclusiveFunction"
 FOLDED = "_other"
 NO_STEP = "none"
+COMPILING_BRICK = "Compilation"
 TILE_LEVELS = ("macro", "midi", "micro")
 CLOCKS = ("host", "device")
 BOTTLENECKS = ("compute", "memory", "encode", "host", "unknown")
