@@ -353,7 +353,8 @@ def test_the_overhead_that_we_show_is_what_twins_added_to_the_steps(repeatable):
     decode(machine, graph, steps=41)
     added_ns = machine.clock() - start_ns - 41 * (20_000 + 200 * (10_000 + NODE_PAUSE_NS))
     assert added_ns > 10 * 200 * EVENT_NODE_NS
-    assert answered(machine).overhead_ns - before_ns == pytest.approx(added_ns, rel=0.05)
+    # It also holds the real time of counting the steps, which the stand-in's clock does not see.
+    assert added_ns <= answered(machine).overhead_ns - before_ns < 1.5 * added_ns
 
 
 @pytest.mark.parametrize("level", ["events", "full"])
