@@ -7,7 +7,7 @@ OLDEST ?= 3.10
 NEWEST ?= 3.15
 
 .PHONY: help demo stack test lint bench bench-gpu dashboards screenshot
-.PHONY: sanitize fuzz test-install test-versions test-vllm test-families
+.PHONY: sanitize fuzz test-install test-versions test-vllm test-sglang test-families
 
 help:
 	@echo "make demo           run a real model, and show where its time goes (ARGS='--batch 4')"
@@ -22,7 +22,8 @@ help:
 	@echo "make fuzz           fuzz each reader"
 	@echo "make test-install   install a wheel, an sdist and a git URL, and run the demo from each"
 	@echo "make test-versions  test the oldest and newest Python and libraries"
-	@echo "make test-vllm      test the plugin on vLLM's own classes, in an environment of its own"
+	@echo "make test-vllm      test a live vLLM on the CPU: the newest release, and 0.35"
+	@echo "make test-sglang    test a live SGLang on the CPU"
 	@echo "make test-families  check FLOPs against torch's counter, for many families of models"
 
 demo: $(VENV)/.demo
@@ -72,13 +73,26 @@ test-versions: $(VENV)/.dev
 test-families: $(VENV)/.families
 	$(BIN)/python -m pytest checks/families -o pythonpath=checks/families $(ARGS)
 
-test-vllm: .venv-vllm/.ready
+test-vllm: .venv-vllm/.ready .venv-vllm-oldest/.ready
 	.venv-vllm/bin/python -m pytest tests/vllm_graphs
 	.venv-vllm/bin/python -m pytest tests/vllm $(ARGS)
+	.venv-vllm-oldest/bin/python -m pytest tests/vllm $(ARGS)
 
-.venv-vllm/.ready: $(SOURCES)
-	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install --quiet 'vllm==0.35.*' pytest pytest-timeout --editable .
+.venv-vllm/.ready: VLLM = vllm
+.venv-vllm-oldest/.ready: VLLM = vllm==0.35.*
+.venv-vllm/.ready .venv-vllm-oldest/.ready: $(SOURCES)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --upgrade '$(VLLM)' pytest pytest-timeout --editable .
+	@touch $@
+
+test-sglang: .venv-sglang/.ready
+	.venv-sglang/bin/python -m pytest tests/sglang $(ARGS)
+
+# SGLang's own pins are of CUDA kernels, so it comes without them.
+.venv-sglang/.ready: $(SOURCES) tests/sglang/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement tests/sglang/requirements.txt --editable .
+	$(@D)/bin/pip install --quiet --no-deps sglang==1.0.1
 	@touch $@
 
 $(BIN)/pip:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from otel_opscope.core.label_sets import EngineLoad
 from otel_opscope.core.ledger import ledger
 from otel_opscope.core.requests import Request, open_request
+from otel_opscope.core.sites import PHASE, named_site
 from otel_opscope.core.steps import StepCounter, new_counter, open_step
 
 _replaced: dict[str, str] = {}  # by the `model_name` that took its place
@@ -52,6 +53,12 @@ class Model:
             activity = ledger.activity(self.name)
             activity.has_steps_elsewhere = True
             activity.told_between_steps_ns += ns
+
+    def add_phase(self, name: str, kind: str, ns: int) -> None:
+        """Counts work that goes with one step of that kind, inside it or not."""
+        if ledger.enabled:
+            sums = ledger.regions.get((PHASE, (self.name, kind, name)))
+            (sums or ledger.resolve(ledger.scope(self.name, kind), named_site(PHASE, name))).add(ns)
 
     def add_output(self, tokens: int, sequences: int) -> None:
         """What the open request's steps wrote, once it is known that the caller gets it."""

@@ -99,6 +99,12 @@ class Step(StepWithGpuTime):
             if ledger.enabled:
                 self._live_scope().add_more(padding_tokens=tokens)
 
+    def add_drafts(self, accepted: int, rejected: int) -> None:
+        """Likewise."""
+        with ledger.lock:
+            if ledger.enabled:
+                self._live_scope().add_more(accepted_drafts=accepted, rejected_drafts=rejected)
+
     def end_watched(self, error: BaseException | None, end_ns: int) -> None:
         """The recorder's `end` calls this for any step that is not plain."""
         work, is_held = self.device, False

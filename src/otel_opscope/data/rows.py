@@ -10,6 +10,10 @@ from typing import Any, ClassVar, TypeVar
 from otel_opscope.data.distribution import Distribution, Spread
 
 _EMPTY = Distribution()
+SCHEDULING = "scheduling"
+"""The phase in which a server chooses a batch, and takes in its results."""
+EVEN_ROUTING = "even_routing"
+"""Noted of a model whose experts' bytes are an estimate."""
 ENCODER = "encoder"
 """A kind of step, and a phase of a step that also runs the decoder."""
 REQUEST = "request"

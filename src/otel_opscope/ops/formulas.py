@@ -113,6 +113,12 @@ def linear(source: Operand, weight: Operand, **rest: Any) -> Cost | None:
     return product(source, weight._replace(shape=weight.shape[::-1]), **rest)
 
 
+def adapted_linear(adapters: Sequence[tuple[int, Operand]], **base: Any) -> Cost | None:
+    """Each low-rank adapter is its rows, and both its factors as one operand."""
+    more = (Cost(2 * rows * factors.elements, factors.stored_bytes) for rows, factors in adapters)
+    return total([linear(**base), *more])
+
+
 def float4_linear(source: Operand, weight: Operand, **rest: Any) -> Cost | None:
     """For operands that are passed as plain bytes."""
     return linear(source._replace(dtype="float4"), weight, **rest)
@@ -282,11 +288,12 @@ def experts(
     experts_read: int,
     biases: int = 0,
     dense: Sequence[Operand] = (),
+    dense_rows: int = 1,
     others: Sequence[Operand] = (),
 ) -> Cost:
-    """`weight` has a row for each expert. `dense` matrices, such as a router's, get one token."""
+    """`weight` has a row for each expert. `dense` matrices, such as a router's, get every token."""
     count, each = weight.shape
-    flops = routed_rows * (2 * each + biases) + sum(2 * matrix.elements for matrix in dense)
+    flops = routed_rows * (2 * each + biases) + 2 * dense_rows * sum(x.elements for x in dense)
     return Cost(flops, _stored(*dense, *others) + weight.stored_bytes * experts_read // count)
 
 

@@ -204,6 +204,7 @@ _OPS: dict[str, dict[str, tuple[str | None, Formula | None, str]]] = {
         "rope": _by_element("RopeEmbedding"),
         "rope_from_table": _ROTATION,
         "cache_update": ("KvCache", formulas.cache_update, ""),
+        "adapted_linear": _linear(formulas.adapted_linear, ""),
         "stacked_experts": ("MoeExperts", formulas.experts, ""),
         # A trace shows the ops inside these, or does not give the size of their result.
         "bilinear": ("Bilinear", formulas.bilinear, "source right weight bias?"),

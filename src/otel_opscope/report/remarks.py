@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from otel_opscope.data.profile import Aggregates
-from otel_opscope.data.rows import ENCODER
+from otel_opscope.data.rows import ENCODER, EVEN_ROUTING, SCHEDULING
 from otel_opscope.report.layout import percent, plural, printable, significant
 from otel_opscope.report.losses import OUTSIDE, Section
 from otel_opscope.report.sample import Sample
@@ -14,7 +14,7 @@ _NAMES_SHOWN = 3
 
 def remarks(profile: Aggregates, section: Section) -> list[str]:
     found = [*_on_peaks(section), *on_floors(profile, section), *on_bricks(section)]
-    found += _on_encoder(profile, section)
+    found += [*_on_encoder(profile, section), *_on_server(profile, section)]
     return list(map(printable, found + gpu_remarks(section)))
 
 
@@ -29,6 +29,19 @@ def _on_encoder(profile: Aggregates, section: Section) -> Iterator[str]:
     for row in profile.phases:
         if row.labels == (section.model, section.kind, ENCODER) and section.steps:
             yield f"The encoder takes {percent(row.total_ns, section.time_ns)} of these steps."
+
+
+def _on_server(profile: Aggregates, section: Section) -> Iterator[str]:
+    for row in profile.phases:
+        if row.labels == (section.model, section.kind, SCHEDULING) and row.count:
+            ms, share = row.total_ns / row.count / 1e6, percent(row.total_ns, section.time_ns)
+            yield f"The scheduler takes {significant(ms)} ms for each step, or {share} of its time."
+    has_experts = any(loss.name == "MoeExperts" and loss.bytes for loss in section.main_bricks)
+    if has_experts and (section.model, EVEN_ROUTING) in profile.close_up.waste:
+        yield (
+            "The bytes and floor of MoeExperts are an estimate where a step has several tokens: "
+            "they assume that tokens choose evenly among the experts."
+        )
 
 
 def on_floors(profile: Aggregates, section: Section) -> Iterator[str]:

@@ -64,7 +64,7 @@ class Process:
         self.exporters: Exporters | None = None
         self.started: Destinations | None = None  # set even if disabled, when nothing exports
         self._inherited: list[Exporters] = []  # kept: closing them would disturb the parent's
-        self.place = Place()
+        self.place = Place(self._end)
         self.exit_hooks = ExitHooks(self._end)
         self._start_again: Callable[[], None] | None = None
         self.is_attached = False

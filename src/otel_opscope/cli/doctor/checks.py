@@ -26,6 +26,7 @@ _TRIAL_SECONDS = 300
 _PEAK_SETTINGS = "OPSCOPE_PEAK_FLOPS_PER_SECOND and OPSCOPE_PEAK_BYTES_PER_SECOND"
 _LIBRARIES = {
     "transformers": "`generate`, pipelines, continuous batching and `transformers serve` are timed",
+    "sglang": "its steps, requests, cache and layers are timed",
     "sentence-transformers": "each `encode`, `predict` or `rank` is a request",
     "diffusers": "each call of a pipeline is a request",
     "opentelemetry-instrumentation": "`opentelemetry-instrument` attaches us too",
@@ -124,8 +125,8 @@ def _libraries() -> Iterator[Finding]:
     if (version := _version("vllm")) and vllm.is_known(version):
         yield Finding("ok", f"vllm {version}", "its steps, requests, cache and layers are timed")
     elif version:
-        text = "not a release that we know, so its model is timed as a plain torch module"
-        yield Finding("note", f"vllm {version}", text, f"use {' or '.join(vllm.KNOWN_RELEASES)}")
+        text = f"attached to as far as it fits; we have run {' and '.join(vllm.KNOWN_RELEASES)}"
+        yield Finding("note", f"vllm {version}", text, "look for `opscope leaves out` in its log")
 
 
 def _peaks(settings: Settings, accelerators: list[str]) -> Iterator[Finding]:

@@ -16,6 +16,8 @@ def tensors_in(value: object, depth: int = _MAX_NESTING) -> Iterator[Tensor]:
     elif depth and isinstance(value, (tuple, list, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item, depth - 1)
+    elif depth == _MAX_NESTING and hasattr(type(value), "__dataclass_fields__"):  # a result
+        yield from tensors_in(getattr(value, "__dict__", None), 1)
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -56,8 +56,13 @@ class Hub:
         for each in (self._listener, *self._links):
             each.close()
 
-    def ask(self, *, close_up: bool, counts_late: bool = True) -> None:
-        """Has every member hand over. One that is still late from last time is not waited for."""
+    def ask(
+        self, *, close_up: bool, counts_late: bool = True, ending: list[int] | None = None
+    ) -> None:
+        """Has every member hand over. One that is still late from last time is not waited for.
+
+        Those whose ids are among the `ending` finish, as they would at exit.
+        """
         with self._asking, self._changed:
             awaited = []
             for connection, link in self._links.items():
@@ -65,7 +70,7 @@ class Hub:
                     link.is_asked = True
                     awaited.append(link)
                     with contextlib.suppress(OSError):  # its thread will find it gone
-                        messages.ask(connection, close_up=close_up)
+                        messages.ask(connection, close_up=close_up, ending=ending)
             self._changed.wait_for(
                 lambda: not any(each.is_asked for each in awaited), ANSWER_SECONDS
             )
@@ -132,6 +137,9 @@ class Hub:
                     self._listen(connection, link)
                 elif purpose == messages.SPANS:
                     self._pass_on_spans(connection)
+                elif purpose == messages.LAST_CALL:
+                    ending = messages.receive(connection, list[int])
+                    self.ask(close_up=False, counts_late=False, ending=ending)
         except Exception as error:
             ledger.fault(error)
         if link.is_member and not (link.latest and link.latest.is_last):

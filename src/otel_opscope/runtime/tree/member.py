@@ -1,6 +1,7 @@
 """The thread that hands our numbers to the hub: when asked, now and then, and at exit."""
 
 import logging
+import os
 import socket
 import threading
 import time
@@ -23,9 +24,11 @@ _log = logging.getLogger("otel_opscope")
 
 
 class Member:
-    def __init__(self, address: HubAddress, read: Callable[[bool], Handover]) -> None:
-        """`read` is told whether the close-up is wanted."""
-        self.address, self._read = address, read
+    def __init__(
+        self, address: HubAddress, read: Callable[[bool], Handover], end: Callable[[], None]
+    ) -> None:
+        """`read` is told whether the close-up is wanted. `end` does what the exit would."""
+        self.address, self._read, self._end = address, read, end
         self._socket: socket.socket | None = None
         # Held from reading to sending, so that totals arrive in the order that they were read.
         self._sending = threading.Lock()
@@ -68,6 +71,8 @@ class Member:
                 if (question := self._wait_for_question(rest)) == messages.RECORD:
                     self._follow_order()
                     continue
+                if question == messages.LAST_CALL and self._is_called_in():
+                    continue
                 try:
                     self._hand_over(None, question)
                 except OSError:
@@ -106,6 +111,12 @@ class Member:
             return bytes(messages.receive_exactly(connection, 1))
         except TimeoutError:
             return b""
+
+    def _is_called_in(self) -> bool:
+        if is_ours := os.getpid() in messages.receive(self._connection(None), list[int]):
+            with guarded:
+                background(self._end, "opscope-last-call").start()
+        return is_ours
 
     def _follow_order(self) -> None:
         began_unix_ns, seconds = messages.receive(self._connection(None), messages.RecordingOrder)

@@ -21,6 +21,8 @@ ASK_FOR_SUMS, ASK_FOR_ALL = b"s", b"a"
 """The hub's questions. All includes the close-up, which costs more."""
 RECORD = b"r"
 """From the hub too. A `RecordingOrder` follows, and needs no answer."""
+LAST_CALL = b"l"
+"""A connection's purpose, which the hub passes on as a question. The ids of processes follow."""
 # A host may have given SIGPIPE its default action, which would end it.
 _NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -64,7 +66,11 @@ class Handover(msgspec.Struct):
         )
 
 
-def ask(connection: socket.socket, *, close_up: bool) -> None:
+def ask(connection: socket.socket, *, close_up: bool, ending: list[int] | None = None) -> None:
+    if ending:
+        connection.sendall(LAST_CALL, _NO_SIGPIPE)
+        send(connection, ending)
+        return
     connection.sendall(ASK_FOR_ALL if close_up else ASK_FOR_SUMS, _NO_SIGPIPE)
 
 

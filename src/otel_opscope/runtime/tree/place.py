@@ -2,13 +2,14 @@
 
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from otel_opscope.core.reading import read_gauges
 from otel_opscope.data.profile import Aggregates
 from otel_opscope.runtime.lifetime import Lifetime
 from otel_opscope.runtime.settings import REPORT_VARIABLE, is_set
-from otel_opscope.runtime.tree.address import HubAddress, inherited_address
+from otel_opscope.runtime.tree.address import HOST, HubAddress, inherited_address
 from otel_opscope.runtime.warm_up import WarmUp
 
 if TYPE_CHECKING:
@@ -17,13 +18,15 @@ if TYPE_CHECKING:
     from otel_opscope.runtime.tree.member import Member
     from otel_opscope.runtime.tree.messages import Handover
 
-_LAST_HANDOVER_SECONDS = 1.0
+_LAST_HANDOVER_SECONDS, _CALL_SECONDS = 1.0, 3.0
 
 
 class Place:
     """It outlasts `shutdown()`, since the ledger's totals do, and they must count once."""
 
-    def __init__(self) -> None:
+    def __init__(self, end: Callable[[], None]) -> None:
+        """`end` does what this process's exit would."""
+        self._end = end
         self.exemplars: Exemplars = {}
         self.application: Callable[[], dict[str, Any]] = dict
         self.hub: Hub | None = None
@@ -49,7 +52,7 @@ class Place:
             from otel_opscope.runtime.tree.member import Member
 
             self.warm_up = WarmUp() if is_set(REPORT_VARIABLE) else None
-            self._member = Member(self.above, self._read)
+            self._member = Member(self.above, self._read, self._end)
         if self._member:
             self._member.start()
 
@@ -61,6 +64,19 @@ class Place:
     def leave(self) -> None:
         if self._member:
             self._member.finish(_LAST_HANDOVER_SECONDS)
+
+    def call_in(self, pids: list[int]) -> None:
+        """Has these members hand over for the last time, and waits for that."""
+        from otel_opscope.runtime.tree import messages
+
+        if hub := pids and (self.hub.address if self.hub else self.above):
+            with (
+                suppress(OSError),
+                socket.create_connection((HOST, hub.port), _CALL_SECONDS) as call,
+            ):
+                messages.greet(call, hub, messages.LAST_CALL)
+                messages.send(call, pids)
+                call.recv(1)
 
     def forked(self) -> None:
         for inherited in (self.hub, self._member):

@@ -86,7 +86,8 @@ def _named_in(namespace: Namespace, names: frozenset[str]) -> Iterator[Shared]:
         if known and value is known.patch.replacement:
             yield known
         elif name == "ALL_ATTENTION_FUNCTIONS":
-            for choice in value:
+            # vLLM's only lead to a layer of its own, which is the brick.
+            for choice in (each for each in value if not each.startswith("vllm")):
                 use: Use = "transformers_sdpa" if choice == "sdpa" else "attention"
                 yield _share(value._local_mapping, choice, use, partial(value.get, choice))
         elif _SDPA in names and (path := _path_to_sdpa(value, names)):

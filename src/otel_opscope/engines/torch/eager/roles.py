@@ -47,7 +47,7 @@ class Roles:
 
     @property
     def calls_compiled_code(self) -> bool:
-        for module in self.found:
+        for module in self.callers:
             for namespace, names in code_of(module).bodies:
                 for scope in (namespace, vars(module), vars(type(module))):
                     if any(came_from_dynamo(scope[name]) for name in names if name in scope):
