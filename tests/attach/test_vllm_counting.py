@@ -140,14 +140,14 @@ def test_a_worker_apart_times_steps_to_their_results_and_hears_of_tokens_later(s
             return "tokens"
 
     def issue(scheduled, seconds):
-        worker.execute(lambda _: seen.clock.advance(0.001), scheduled)
+        worker.execute(lambda: seen.clock.advance(0.001), scheduled)
         return worker.sample(lambda: Pending(seconds))
 
     worker = Worker("tiny")
     first, second = issue(batch(1, "prefill"), 0.050), issue(batch(2, "decode"), 0.010)
     assert open_step() is None
     assert [first.get_output(), second.get_output()] == ["tokens"] * 2
-    assert worker.execute(lambda _: "empty", batch(3, None, Tokens(1, 7, 1), Tokens(2, 0, 1)))
+    assert worker.execute(lambda: "empty", batch(3, None, Tokens(1, 7, 1), Tokens(2, 0, 1)))
     found = {r.step: (r.total_ns, r.input_tokens, r.output_tokens) for r in seen.profile.steps}
     assert found == {"prefill": (51 * MS, 7, 1), "decode": (11 * MS, 0, 1)}
 

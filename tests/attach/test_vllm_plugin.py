@@ -43,19 +43,32 @@ print(threading.active_count())
     assert run(program, **environment) == (["True", "True", "False", "1"], "")
 
 
-def test_an_unknown_release_is_left_to_plain_instrumentation_with_one_warning():
+def test_a_newer_release_is_attached_to_without_a_word():
+    program = "register(); print(EngineCore.add_request.__wrapped__ is plain)"
+    assert run(program, "0.99.0", OPSCOPE_ATTACH="1") == (["True"], "")
+
+
+@pytest.mark.parametrize("has_engine", [False, True])
+def test_modules_that_have_moved_are_named_and_counted(tmp_path, has_engine):
+    (tmp_path / "v1/engine").mkdir(parents=True)
+    for name in ("async_llm", "output_processor", *["core"] * has_engine):
+        (tmp_path / f"v1/engine/{name}.py").touch()
     program = f"""
-import subprocess
+from otel_opscope.core.ledger import ledger
 from otel_opscope.runtime.attach import activation
+module("vllm", __path__=[{str(tmp_path)!r}])
 register()
 register()
-subprocess.run([sys.executable, "-c", {PRELUDE + "register()"!r}, "0.36.0"], check=True)
-print(EngineCore.add_request is plain, "torch" in activation._hooks._waiting)
+print(EngineCore.add_request is plain, "torch" in activation._installed)
+print(*sorted(what for what, reason in ledger.dropped if reason == "unsupported"))
 """
-    printed, warned = run(program, "0.36.0", OPSCOPE_ATTACH="1")
-    assert printed == ["True", "True"]
-    assert len(warned.splitlines()) == 1
-    assert "vLLM 0.36.0" in warned
+    printed, warned = run(program, "0.99.0", OPSCOPE_ATTACH="1")
+    # With neither an engine nor a worker, the model is left to plain instrumentation.
+    assert printed == (
+        ["False", "False", "bricks"] if has_engine else ["True", "True", "bricks", "requests"]
+    )
+    assert len(warned.splitlines()) == 2 - has_engine
+    assert "vLLM 0.99.0: opscope leaves out `bricks`, since it has no module" in warned
 
 
 def test_an_engine_that_is_not_what_we_expect_runs_on():

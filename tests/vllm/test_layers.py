@@ -139,22 +139,24 @@ def test_quantised_weights_count_as_stored():
 
 
 @pytest.mark.usefixtures("building")
-def test_experts_have_a_cost_only_where_we_know_how_many_were_read():
+def test_experts_are_read_as_often_as_even_routing_would():
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 
     gate = linear.ReplicatedLinear(64, 8, bias=False, prefix="mlp.gate")
     experts = FusedMoEFactory(8, 2, 64, 128, gate=gate, prefix="mlp.experts")
-    one, two = torch.ones(1, 64), torch.ones(2, 64)
+    one, three = torch.ones(1, 64), torch.ones(3, 64)
     brick, found = cost_of(experts, one, one, result=one)
     moved = BYTES * (2 * 3 * 64 * 128 + 8 * 64 + 2 * 64)
     assert (brick, *found[:2]) == ("MoeExperts", 98_304 + 1_024, moved)
-    assert cost_of(experts, two, two, result=two) == ("MoeExperts", None)
+    # Each of 8 experts is missed by three tokens with chance (6/8)³, so 4.6 are read.
+    moved = BYTES * (5 * 3 * 64 * 128 + 8 * 64 + 3 * 2 * 64)
+    assert cost_of(experts, three, three, result=three)[1][:2] == (3 * (98_304 + 1_024), moved)
 
 
 @pytest.mark.usefixtures("building")
-def test_a_layer_with_adapters_keeps_its_name_and_has_no_cost():
+def test_a_layer_with_adapters_keeps_its_name_and_has_no_cost_until_the_batch_is_known():
     from vllm.lora.layers import RowParallelLinearWithLoRA
 
     base = linear.RowParallelLinear(HIDDEN, HIDDEN, prefix="layers.0.self_attn.o_proj")
-    role = role_of(RowParallelLinearWithLoRA(base))
-    assert (role.brick, call_cost(role)) == ("OutputProjection", None)
+    row = torch.ones(1, HIDDEN)
+    assert cost_of(RowParallelLinearWithLoRA(base), row, result=row) == ("OutputProjection", None)

@@ -4,19 +4,120 @@ A server's adapter only translates: it tells a `Scheduler` what arrived, what ea
 was written and what has finished. Where batches overlap, a `Flight` divides their time.
 """
 
+import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from operator import itemgetter
-from typing import NamedTuple
+from operator import attrgetter, itemgetter
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
-from otel_opscope.engines.interface import Model, Request, Step, now
+from otel_opscope.engines.interface import Model, Request, Step, drop, fault, now
 from otel_opscope.ops.step_cost import Work, causal_work
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import SpanContext
 
 Row = tuple[str, int, int, bool]
 """One sequence in a batch: its id, its tokens in the cache, its new ones, and if in prefill."""
 # Far deeper than any pipeline, so that only results which will never come are given up.
 MAX_IN_FLIGHT = 256
+NO_SAMPLE = "no_sample"
+"""The reason for the end of a sequence that only put its family's prompt in the cache."""
+REPORT_EVERY_NS = 250_000_000
+"""How often a server's load is read while no sequence comes or goes."""
+# One odd request may disagree with its server. So many in a row mean that we misread the server.
+_MOST_DISAGREEMENTS = 3
+_request_of = attrgetter("job.request")
+_log = logging.getLogger("otel_opscope")
+
+
+class Features:
+    """What we read from a server. Where a release differs, each is left out by itself, aloud."""
+
+    def __init__(self, server: str) -> None:
+        self.server = server
+        self.given_up: set[str] = set()
+        self._said: set[str] = set()
+        self._disagreements = Counter[str]()
+
+    def name_release(self, package: ModuleType | None) -> None:
+        self.server += f" {getattr(package, '__version__', '')}".rstrip()
+
+    def find_missing(self, package: ModuleType | None, needed: Mapping[str, str]) -> set[str]:
+        """The features whose modules, the keys of `needed`, the package lacks. It imports none."""
+        missing = set()
+        for module, feature in needed.items():
+            paths = [Path(at, *module.split(".")[1:]) for at in getattr(package, "__path__", ())]
+            if paths and not any(x.is_dir() or x.with_suffix(".py").exists() for x in paths):
+                missing.add(feature)
+                self.miss(feature, f"it has no module {module}")
+        return missing
+
+    def miss(self, feature: str, why: str) -> None:
+        drop(feature, "unsupported")
+        if feature not in self._said:
+            self._said.add(feature)
+            _log.warning("%s: opscope leaves out `%s`, since %s", self.server, feature, why)
+
+    @contextmanager
+    def trying(self, feature: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failed(feature, error)
+
+    def failed(self, feature: str, error: Exception) -> None:
+        fault(error)
+        self.miss(feature, f"reading it raised {type(error).__name__}")
+
+    def check(self, feature: str, ours: int, theirs: int) -> None:
+        """Compares a count of ours with the server's own, as meanings drift where names do not."""
+        if ours == theirs:
+            self._disagreements.pop(feature, None)
+        elif feature not in self.given_up:
+            drop(feature, "disagrees")
+            self._disagreements[feature] += 1
+            if self._disagreements[feature] == _MOST_DISAGREEMENTS:
+                self.given_up.add(feature)
+                self.miss(feature, f"it counted {ours} where the server says {theirs}")
+
+    def trusted(self, batch: "Batch") -> "Batch":
+        """Without the counts that have been given up."""
+        if "input_tokens" in self.given_up:
+            return batch._replace(input_tokens=None, cached_tokens=None)
+        return batch._replace(cached_tokens=None) if "cached_tokens" in self.given_up else batch
+
+    def withdraw_from(self, request: Request) -> None:
+        for name in self.given_up & {"input_tokens", "output_tokens", "cached_tokens"}:
+            setattr(request, name, None)
+
+
+def parent_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """In a front end, the parent of a request's span, in a form that can travel to its engine."""
+    from opentelemetry import trace
+    from opentelemetry.context import Context
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    stated, current = span_in(headers), trace.get_current_span().get_span_context()
+    # A current span of the same trace is the server's own, nearer than its caller's.
+    parent = stated if stated.is_valid and stated.trace_id != current.trace_id else current
+    found: dict[str, str] = {}
+    context = trace.set_span_in_context(trace.NonRecordingSpan(parent), Context())
+    TraceContextTextMapPropagator().inject(found, context)
+    return found
+
+
+def span_in(headers: Mapping[str, str]) -> "SpanContext":
+    from opentelemetry import trace
+    from opentelemetry.context import Context
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    context = TraceContextTextMapPropagator().extract(headers, Context())
+    return trace.get_current_span(context).get_span_context()
 
 
 def work_of(rows: list[Row], window: int, logit_rows: int) -> Work:
@@ -28,17 +129,16 @@ class Batch(NamedTuple):
     """What is known of a step before it runs."""
 
     kind: str
-    sequences: int
-    context_tokens: int
-    input_tokens: int
-    cached_tokens: int
+    sequences: int | None = None
+    context_tokens: int | None = None
+    input_tokens: int | None = None
+    cached_tokens: int | None = None
     requests: tuple[Request, ...] = ()
 
     def begin(self, model: Model) -> Step:
         """Its input tokens are left for the step's end, when the batch is known to have run."""
         step = model.steps(self.kind).begin(self.requests)
-        step.sequences, step.context_tokens = self.sequences, self.context_tokens
-        step.cached_tokens = self.cached_tokens
+        _, step.sequences, step.context_tokens, _, step.cached_tokens, _ = self
         return step
 
 
@@ -52,16 +152,16 @@ class _Job:
     """Its samples that have yet to arrive."""
     running: int = 0
     error: str = ""
-    last_write: tuple[int, str] | None = None
-    """When, and by which sequence."""
+    idle_since_ns: int = 0
+    """When its latest sample ended."""
     reasons: list[tuple[int, str | None]] = field(default_factory=list)
     """Why each sample ended, with its place among them."""
 
-    def end(self) -> None:
+    def end(self, at_ns: int | None = None) -> None:
         reasons = [reason for _, reason in sorted(self.reasons, key=itemgetter(0))]
         if all(reasons) and not self.running:
             self.request.finish_reasons = tuple(filter(None, reasons))
-        self.request.end_at(now(), self.error)
+        self.request.end_at(at_ns or now(), self.error)
 
 
 @dataclass(slots=True)
@@ -73,6 +173,8 @@ class Sequence:
     """The unfinished samples that go by its id."""
     place: int
     reached: int = 0
+    written: float = 0
+    """By each of its copies."""
 
     def reach(self, position: int) -> int:
         """The input tokens that this adds: cached ones too, as in `usage`, and none twice."""
@@ -87,6 +189,8 @@ class Scheduler:
     def __init__(self) -> None:
         self.sequences: dict[str, Sequence] = {}
         self._families: dict[str, _Job] = {}
+        self._decoding: list[str] = []
+        self._served: tuple[Request, ...] = ()
 
     def admit(
         self,
@@ -106,10 +210,20 @@ class Scheduler:
         if family:
             self._families[family] = job
         self.sequences[id] = Sequence(job, prompt_tokens, copies, -job.awaited)
+        self._decoding = []
+
+    def read_decode(self, ids: list[str], context_tokens: int) -> Batch:
+        """As `read_batch`, where none is in prefill. Most steps serve what the last one did."""
+        if ids != self._decoding:
+            known = filter(None, map(self.sequences.get, ids))
+            self._served = tuple(dict.fromkeys(map(_request_of, known)))
+            self._decoding = ids.copy()
+        return Batch("decode", len(ids), context_tokens, 0, 0, self._served)
 
     def read_batch(self, rows: Iterable[Row]) -> Batch | None:
         served: dict[Request, None] = {}
         sequences = context_tokens = prefills = input_tokens = cached_tokens = 0
+        knows_prompts = True
         for id, cached, new, is_prefill in rows:
             sequences, prefills = sequences + 1, prefills + is_prefill
             context_tokens += cached + new
@@ -121,28 +235,35 @@ class Scheduler:
                     cached_tokens += skipped
                     request.cached_tokens = (request.cached_tokens or 0) + skipped
                     input_tokens += skipped + sequence.reach(cached + new)
+            elif is_prefill:
+                knows_prompts = False
         if not sequences:
             return None
         kind = "prefill" if prefills == sequences else "mixed" if prefills else "decode"
+        if not knows_prompts:
+            return Batch(kind, sequences, context_tokens, requests=tuple(served))
         return Batch(kind, sequences, context_tokens, input_tokens, cached_tokens, tuple(served))
 
     def wrote(self, id: str, tokens: int, at_ns: int) -> None:
-        """Samples share a step, so a request's time for each token is that of one of them."""
+        """A request needs only its first token at once. The rest may come just before its end.
+
+        Samples share their steps, so a request's time for each token is that of the longest.
+        """
         if sequence := self.sequences.get(id):
-            job, request = sequence.job, sequence.job.request
-            if (last := job.last_write) and last[0] == at_ns and last[1] != id:
-                request.output_tokens = (request.output_tokens or 0) + tokens
-            else:
-                request.count_tokens(0, tokens, sequence.copies, at_ns)
-            job.last_write = at_ns, id
+            request = sequence.job.request
+            sequence.written += tokens / sequence.copies
+            longest = max(request.tokens_a_sequence, sequence.written)
+            request.count_tokens(0, tokens, 1, at_ns)
+            request.tokens_a_sequence = longest
 
     def finish(self, id: str, error: str = "", reason: str | None = None) -> None:
         """One sample has ended, for a `reason` such as `length`. Its request ends with the last."""
         if sequence := self.sequences.get(id):
             job = sequence.job
             sequence.copies, job.running = sequence.copies - 1, job.running - 1
-            job.error = error or job.error
-            job.reasons.append((sequence.place, reason))
+            job.error, job.idle_since_ns = error or job.error, now()
+            if reason != NO_SAMPLE:
+                job.reasons.append((sequence.place, reason))
             if not sequence.copies:
                 self.sequences.pop(id, None)
             self._end_if_done(job)
@@ -157,6 +278,12 @@ class Scheduler:
         if job := self._families.get(family):
             job.awaited = 0
             self._end_if_done(job)
+
+    def abandon_idle(self, since_ns: int) -> None:
+        """For a server that does not say when a caller has gone between its samples."""
+        for family, job in list(self._families.items()):
+            if not job.running and job.idle_since_ns < since_ns:
+                self._families.pop(family).end(job.idle_since_ns)
 
     def end_all(self) -> None:
         for job in (*self._families.values(), *(each.job for each in self.sequences.values())):
@@ -179,40 +306,43 @@ class Flight:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._steps: dict[int, Step] = {}
-        self._wall_ns: dict[int, int] = {}
-        self._issuing: int | None = None
+        self._issuing: Step | None = None
         self._as_of_ns = 0
 
-    def add(self, batch: int, step: Step) -> None:
+    def add(self, batch: int, step: Step, is_issuing: bool = False) -> None:
         """The step has begun."""
         if len(self._steps) >= MAX_IN_FLIGHT:
             self.answered(batch - MAX_IN_FLIGHT, step.start_ns)
+        step.wall_ns = 0
         with self._lock:
-            self._advance(step.start_ns)
-            self._steps[batch], self._wall_ns[batch] = step, 0
+            self.issue(step if is_issuing else None, step.start_ns)
+            self._steps[batch] = step
 
-    def issue(self, batch: int | None) -> None:
-        """From now the host is issuing this batch, or none."""
+    def issue(self, step: Step | None, at_ns: int) -> None:
+        """From then the host is issuing this step, or none."""
         with self._lock:
-            self._advance(now())
-            self._issuing = batch
+            if at_ns > self._as_of_ns:
+                for oldest in self._steps.values():
+                    (self._issuing or oldest).wall_ns += at_ns - self._as_of_ns
+                    break
+                self._as_of_ns = at_ns
+            self._issuing = step
 
-    def answered(
-        self, batch: int, at_ns: int, error: BaseException | None = None, **counts: int | None
-    ) -> None:
-        """Results come in order, so any older step that is still open has been given up."""
+    def land(self, batch: int, at_ns: int) -> Step | None:
+        """Its result came then, and the caller is to end it.
+
+        Results come in order, so any older step that is still open has been given up.
+        """
         with self._lock:
-            self._advance(at_ns)
-            over = [each for each in self._steps if each <= batch]
-            ending = [(each, self._steps.pop(each), self._wall_ns.pop(each)) for each in over]
-        for each, step, wall_ns in ending:
-            if each == batch:
-                step.end(wall_ns=wall_ns, error=error, **counts)
-            else:
-                step.end(wall_ns=wall_ns)
+            self.issue(self._issuing, at_ns)
+            steps = self._steps
+            while steps and (oldest := next(iter(steps))) < batch:
+                steps.pop(oldest).end()
+            if (step := steps.pop(batch, None)) is self._issuing:
+                self._issuing = None
+            return step
 
-    def _advance(self, now_ns: int) -> None:
-        owner = self._issuing if self._issuing in self._steps else next(iter(self._steps), None)
-        if owner is not None:
-            self._wall_ns[owner] += max(0, now_ns - self._as_of_ns)
-        self._as_of_ns = max(self._as_of_ns, now_ns)
+    def answered(self, batch: int, at_ns: int, error: BaseException | None = None) -> None:
+        """As `land`, for a step with no more counts."""
+        if step := self.land(batch, at_ns):
+            step.end(error=error)

@@ -16,12 +16,11 @@ from otel_opscope.engines.interface import (
     is_enabled,
     now,
 )
-from otel_opscope.engines.scheduler import Batch, Row, Scheduler, work_of
+from otel_opscope.engines.scheduler import REPORT_EVERY_NS, Batch, Row, Scheduler, work_of
 from otel_opscope.engines.torch.first_call_hook import instrumented_as
 from otel_opscope.engines.torch.tensors import named_arguments
 
 _SAMPLE_MARK = "__child#"  # in the id of each further sample of one prompt
-_REPORT_EVERY_NS = 250_000_000
 _log = logging.getLogger("otel_opscope")
 
 
@@ -95,7 +94,7 @@ class Batcher:
             self.scheduler.finish(id, reason=reason)
 
     def report(self, cache: Any) -> None:
-        if now() - self._reported_ns > _REPORT_EVERY_NS or not self.scheduler.sequences:
+        if now() - self._reported_ns > REPORT_EVERY_NS or not self.scheduler.sequences:
             preempted, self.preempted, self._reported_ns = self.preempted, 0, now()
             self.model.load(cache_used=1 - cache.compute_free_capacity(), preempted=preempted)
 

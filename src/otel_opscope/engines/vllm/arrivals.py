@@ -6,14 +6,13 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from opentelemetry import trace
-from opentelemetry.context import Context
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from otel_opscope.engines.scheduler import parent_headers, span_in
 
 _PREFIX = "opscope-"
 _SAMPLES, _ID = "samples", "id"
 # The completions endpoint numbers the prompts of one response.
 _NUMBERED = re.compile(r"(cmpl-.+)-\d+")
-_propagator = TraceContextTextMapPropagator()
 
 
 class Received(NamedTuple):
@@ -34,11 +33,7 @@ received: ContextVar[Received | None] = ContextVar("opscope_received", default=N
 
 def label(request: Any, samples: int) -> None:
     headers, engines = received.get() or Received(request.trace_headers)
-    stated, current = _span_in(headers or {}), trace.get_current_span().get_span_context()
-    # A current span of the same trace is the server's own, nearer than its caller's.
-    parent = stated if stated.is_valid and stated.trace_id != current.trace_id else current
-    ours: dict[str, str] = {}
-    _propagator.inject(ours, trace.set_span_in_context(trace.NonRecordingSpan(parent), Context()))
+    ours = parent_headers(headers or {})
     if samples > 1:
         ours[_SAMPLES] = str(samples if engines == 1 else 1)
     if id := getattr(request, "external_req_id", None):
@@ -56,8 +51,4 @@ def take_label(request: Any) -> Arrival:
     if ours:
         request.trace_headers = theirs or None
     samples = int(ours[_SAMPLES]) if _SAMPLES in ours else None
-    return Arrival(_span_in(ours or theirs), samples, ours.get(_ID))
-
-
-def _span_in(headers: Mapping[str, str]) -> trace.SpanContext:
-    return trace.get_current_span(_propagator.extract(headers, Context())).get_span_context()
+    return Arrival(span_in(ours or theirs), samples, ours.get(_ID))

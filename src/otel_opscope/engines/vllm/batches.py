@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-from otel_opscope.engines.scheduler import Batch
+from otel_opscope.engines.scheduler import Batch, Features
 
 _NOTE = "_opscope_note"
+features = Features("vLLM")
 
 
 class Tokens(NamedTuple):
     batch: int
     input: int
     output: int
+    accepted_drafts: int | None = None
+    rejected_drafts: int | None = None
 
 
 class Note(NamedTuple):
@@ -46,3 +49,9 @@ def cached_lengths(scheduled: Any) -> Iterator[tuple[str, int]]:
         ((each.req_id, each.num_computed_tokens) for each in scheduled.scheduled_new_reqs),
         zip(running.req_ids, running.num_computed_tokens, strict=True),
     )
+
+
+def lengths_in(scheduled: Any) -> list[tuple[int, int]]:
+    """Each sequence's cached and new tokens."""
+    new = scheduled.num_scheduled_tokens
+    return [(cached, new[id]) for id, cached in cached_lengths(scheduled)]

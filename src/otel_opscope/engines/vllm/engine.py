@@ -1,119 +1,188 @@
-"""Watches a scheduler, which alone knows the requests and the tokens that their callers get."""
+"""Watches a scheduler, which alone knows the requests and the tokens that their callers get.
 
-from collections.abc import Callable, Iterator
+`_schedule` and `_update` run in every step with cold caches, so their common path is kept short.
+"""
+
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from otel_opscope.engines.interface import Host, add_upkeep, host_now, is_enabled, now
-from otel_opscope.engines.scheduler import Flight
-from otel_opscope.engines.vllm.batches import Note, Tokens, cached_lengths, note_on, pin_note
+from otel_opscope.data.rows import SCHEDULING
+from otel_opscope.engines.interface import Host, add_upkeep, fault, host_now, is_enabled, now
+from otel_opscope.engines.scheduler import REPORT_EVERY_NS, Batch, Flight, Row
+from otel_opscope.engines.vllm.batches import Note, Tokens, cached_lengths, features, pin_note
 from otel_opscope.engines.vllm.ranks import model_name
 from otel_opscope.engines.vllm.requests import Requests
 from otel_opscope.engines.vllm.worker import Worker
 
+_UNKNOWN = Batch("forward")
+_NO_DRAFTS: tuple[int | None, int | None] = None, None
+
 
 class SchedulerWatcher:
-    def __init__(self, scheduler: Any, config: Any, worker: Worker | None) -> None:
-        """`worker` is None if it is in another process."""
+    def __init__(self, scheduler: Any, config: Any, worker: Worker | None, is_alone: bool) -> None:
+        """`worker` is None if it is in another process, or, with `is_alone`, if none is timed."""
         self._scheduler, self._worker, self._host = scheduler, worker, Host("vllm")
-        self._model = self._host.model(model_name(config))
+        self._schedule_theirs = scheduler.schedule
+        self._update_theirs = scheduler.update_from_output
+        self._model, self._is_alone = self._host.model(model_name(config)), is_alone
         self._pools = config.model_config.runner_type == "pooling"
         self._requests = Requests(self._model)
         self._flight = worker.flight if worker else Flight()
         if worker:
             worker.ends_own_steps = False
-        self._number = 0
+        self._number = self._report_at_ns = self._preempted = 0
         self._untold: list[Tokens] = []
         # On the instance, since the operator may have chosen a scheduler class of their own.
+        self._host.replace(scheduler, "schedule", self._schedule)
+        self._host.replace(scheduler, "update_from_output", self._update)
         for name, notice in (
             ("add_request", self._added),
-            ("schedule", self._scheduled),
-            ("update_from_output", self._answered),
             ("finish_requests", self._finished),
             ("shutdown", self._stopped),
         ):
-            self._host.wrap(scheduler, name, partial(_followed_by, notice))
+            with features.trying("requests"):
+                self._host.wrap(scheduler, name, partial(self._followed_by, notice))
 
-    def _added(self, result: None, called_ns: int, request: Any) -> None:
+    def _schedule(self, *args: Any, **kwargs: Any) -> Any:
+        called_ns = now()
+        scheduled = self._schedule_theirs(*args, **kwargs)
+        spent_ns, since_ns = now() - called_ns, host_now()
+        try:
+            self._number = number = self._number + 1
+            try:
+                batch = self._read_batch(scheduled)
+            except Exception as error:
+                features.failed("batches", error)
+                batch = _UNKNOWN if scheduled.num_scheduled_tokens else None
+            scheduled._opscope_batch = batch and (number, batch.input_tokens, spent_ns)
+            if worker := self._worker:
+                worker.next_batch = batch and (number, batch)
+            else:
+                self._send(scheduled, number, batch)
+        except Exception as error:
+            fault(error)
+        add_upkeep(since_ns)
+        return scheduled
+
+    def _read_batch(self, scheduled: Any) -> Batch | None:
+        requests = self._requests
+        if scheduled.finished_req_ids or scheduled.preempted_req_ids:
+            for request_id in scheduled.finished_req_ids:
+                requests.settle(request_id)
+            self._preempted += len(scheduled.preempted_req_ids or ())
+            self._report()
+        if not (new := scheduled.total_num_scheduled_tokens):
+            return None
+        if not (scheduled.scheduled_new_reqs or requests.prefill_lengths):
+            running = scheduled.scheduled_cached_reqs
+            return requests.read_decode(running.req_ids, sum(running.num_computed_tokens) + new)
+        batch = features.trusted(requests.read_batch(self._rows(scheduled)) or _UNKNOWN)
+        self._report()
+        return batch._replace(kind="forward") if self._pools else batch
+
+    def _rows(self, scheduled: Any) -> Iterator[Row]:
+        prefill_lengths, lengths = self._requests.prefill_lengths, scheduled.num_scheduled_tokens
+        for admitted in scheduled.scheduled_new_reqs:
+            prefill_lengths[admitted.req_id] = len(admitted.prefill_token_ids)
+        for id, cached in cached_lengths(scheduled):
+            length = prefill_lengths.get(id, 0)
+            if length and cached + lengths[id] >= length:
+                del prefill_lengths[id]
+            yield id, cached, lengths[id], cached < length
+
+    def _send(self, scheduled: Any, number: int, batch: Batch | None) -> None:
+        """The worker counts the step. Here it divides its requests' time."""
+        pin_note(scheduled, Note(number, batch, self._untold))
+        self._untold = []
+        if batch and is_enabled():
+            step = batch.begin(self._model)
+            step.is_counted_elsewhere = not self._is_alone
+            step.set_aside()
+            self._flight.add(number, step)
+
+    def _update(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        called_ns, drafts = now(), _NO_DRAFTS
+        if getattr(scheduler_output, "scheduled_spec_decode_tokens", None):
+            since_ns = host_now()
+            with features.trying("draft_tokens"):
+                drafts = self._drafts(scheduler_output, *args, **kwargs)
+            add_upkeep(since_ns)
+        by_client = self._update_theirs(scheduler_output, *args, **kwargs)
+        spent_ns, since_ns = now() - called_ns, host_now()
+        try:
+            try:
+                written, finished = self._requests.take_outputs(by_client, called_ns)
+            except Exception as error:
+                features.failed("output_tokens", error)
+                written, finished = None, list(self._requests.sequences)
+            if pinned := scheduler_output._opscope_batch:
+                number, input_tokens, choosing_ns = pinned
+                if step := self._flight.land(number, called_ns):
+                    self._model.add_phase(SCHEDULING, step.kind, choosing_ns + spent_ns)
+                    step.end(
+                        *(None, None, input_tokens, written),
+                        accepted_drafts=drafts[0],
+                        rejected_drafts=drafts[1],
+                    )
+                if not self._worker and written is not None and input_tokens is not None:
+                    self._untold.append(Tokens(number, input_tokens, written, *drafts))
+            if finished or called_ns > self._report_at_ns:
+                for request_id in finished:
+                    self._requests.settle(request_id)
+                self._report()
+        except Exception as error:
+            fault(error)
+        add_upkeep(since_ns)
+        return by_client
+
+    def _drafts(self, scheduled: Any, model_runner_output: Any) -> tuple[int, int]:
+        """Accepted and rejected. The scheduler is about to cut the samples at a stop token."""
+        output, proposed = model_runner_output, scheduled.scheduled_spec_decode_tokens
+        # A scheduler that runs ahead leaves room for drafts which the drafter may not fill.
+        drafted = getattr(output, "num_drafted_tokens_per_req", None)
+        accepted = total = 0
+        for at, (id, sampled) in enumerate(
+            zip(output.req_ids, output.sampled_token_ids or (), strict=False)
+        ):
+            request = self._scheduler.requests.get(id)
+            if sampled and id in proposed and request is not None and not request.is_finished():
+                accepted += len(sampled) - 1
+                total += len(proposed[id]) if drafted is None else int(drafted[at])
+        return accepted, max(0, total - accepted)
+
+    def _followed_by(self, notice: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        since_ns = host_now()
+        with features.trying("requests"):
+            notice(result, *args, **kwargs)
+        add_upkeep(since_ns)
+        return result
+
+    def _added(self, result: None, request: Any, *_: object, **__: object) -> None:
         held = self._scheduler.requests.get(request.request_id)
         if held is not None and not held.is_finished():  # or it has only ended a streamed prompt
             self._requests.add(request)
         self._report()
 
-    def _scheduled(self, scheduled: Any, called_ns: int, *_: object, **__: object) -> None:
-        self._number += 1
-        for request_id in scheduled.finished_req_ids:
-            self._requests.settle(request_id)
-        batch = self._requests.read_batch(self._rows(scheduled))
-        if batch and self._pools:
-            batch = batch._replace(kind="forward")
-        pin_note(scheduled, Note(self._number, batch, self._untold))
-        self._untold = []
-        if batch and self._worker:
-            self._worker.next_requests = batch.requests
-        elif batch and is_enabled():  # the worker counts it; here it divides its requests' time
-            step = batch.begin(self._model)
-            step.is_counted_elsewhere = True
-            step.set_aside()
-            self._flight.add(self._number, step)
-        self._report(len(scheduled.preempted_req_ids or ()))
-
-    def _rows(self, scheduled: Any) -> Iterator[tuple[str, int, int, bool]]:
-        prefill_lengths, lengths = self._requests.prefill_lengths, scheduled.num_scheduled_tokens
-        for admitted in scheduled.scheduled_new_reqs if lengths else ():
-            if admitted.req_id in prefill_lengths:
-                prefill_lengths[admitted.req_id] = len(admitted.prefill_token_ids)
-        for id, cached in cached_lengths(scheduled) if lengths else ():
-            yield id, cached, lengths[id], cached < prefill_lengths.get(id, 0)
-
-    def _answered(
-        self, by_client: Any, called_ns: int, scheduler_output: Any, model_runner_output: Any
-    ) -> None:
-        """These outputs hold no rejected draft, and nothing past a stop token or the limit."""
-        written, finished = 0, []
-        for outputs in by_client.values():
-            for output in outputs.outputs:
-                if count := len(output.new_token_ids):
-                    written += count
-                    self._requests.wrote(output.request_id, count, called_ns)
-                if output.finish_reason is not None:
-                    finished.append(output.request_id)
-        if (note := note_on(scheduler_output)) and (batch := note.batch):
-            tokens = {"input_tokens": batch.input_tokens, "output_tokens": written}
-            self._flight.answered(note.number, called_ns, None, **tokens)
-            if not self._worker:
-                self._untold.append(Tokens(note.number, batch.input_tokens, written))
-        for request_id in finished:
-            self._requests.settle(request_id)
-        self._report()
-
-    def _finished(
-        self, finished: Any, called_ns: int, request_ids: Any, finished_status: Any
-    ) -> None:
+    def _finished(self, finished: Any, request_ids: Any, *_: object, **__: object) -> None:
         for request in finished:
             self._requests.settle(request.request_id)
         for request_id in request_ids if isinstance(request_ids, list) else ():
             self._requests.abandon_sample(request_id)
         self._report()
 
-    def _stopped(self, result: None, called_ns: int) -> None:
-        self._flight.answered(self._number, called_ns)
+    def _stopped(self, *_: object, **__: object) -> None:
+        self._flight.answered(self._number, now())
         self._requests.end_all()
         self._model.unload()
         self._host.undo()
 
-    def _report(self, preempted: int = 0) -> None:
-        running, waiting = self._scheduler.get_request_counts()
-        used = self._scheduler.get_kv_cache_usage()
-        self._model.load(
-            active=running + waiting, waiting=waiting, cache_used=used, preempted=preempted
-        )
-
-
-def _followed_by(notice: Callable[..., None], original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    called_ns = now()
-    result = original(*args, **kwargs)
-    since_ns = host_now()
-    notice(result, called_ns, *args, **kwargs)
-    add_upkeep(since_ns)
-    return result
+    def _report(self) -> None:
+        self._report_at_ns, preempted, self._preempted = now() + REPORT_EVERY_NS, self._preempted, 0
+        with features.trying("load"):
+            running, waiting = self._scheduler.get_request_counts()
+            used = self._scheduler.get_kv_cache_usage()
+            self._model.load(
+                active=running + waiting, waiting=waiting, cache_used=used, preempted=preempted
+            )

@@ -4,31 +4,45 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from otel_opscope.engines.interface import Host, guarded
 from otel_opscope.engines.torch.tensors import named_arguments
 from otel_opscope.engines.vllm import arrivals
+from otel_opscope.engines.vllm.batches import features
 from otel_opscope.engines.vllm.engine import SchedulerWatcher
 from otel_opscope.engines.vllm.ranks import model_name, records
 from otel_opscope.engines.vllm.worker import Worker
 
 Method = Callable[..., Any]
 _OURS = "_opscope"
+_hooked: set[str] = set()
 
 
 def install(host: Host, module: str) -> None:
     """Hooks one of `TRIGGERS`, once vLLM has imported it, so that no process loads more for us."""
-    owner, wrappers = TRIGGERS[module]
-    with guarded:
+    feature, owner, wrappers = TRIGGERS[module]
+    with features.trying(feature):
         kind = getattr(sys.modules[module], owner)
+        found = {name: _method(kind, name) for name in wrappers}
         for name, wrap in wrappers.items():
-            host.replace(kind, name, wrap(getattr(kind, name, None) or _passed_to_worker(name)))
+            host.replace(kind, name, wrap(found[name]))
+        _hooked.add(feature)
 
 
-def _passed_to_worker(name: str) -> Method:
-    """The wrapper leaves most methods to its `__getattr__`."""
-    return lambda self, /, *args, **kwargs: self.__getattr__(name)(*args, **kwargs)
+def fits(vllm: ModuleType | None) -> bool:
+    """False if this release keeps both its engine and its worker where we do not find them."""
+    needed = {module: feature for module, (feature, _, _) in TRIGGERS.items()}
+    return not features.find_missing(vllm, needed) >= {"requests", "bricks"}
+
+
+def _method(kind: type, name: str) -> Method:
+    """A worker's wrapper leaves most methods to its `__getattr__`."""
+    if name in ("sample_tokens", "load_model") and not hasattr(kind, name):
+        return lambda self, /, *args, **kwargs: self.__getattr__(name)(*args, **kwargs)
+    found: Method = getattr(kind, name)
+    return found
 
 
 def _receiving(add_request: Method) -> Method:
@@ -67,7 +81,7 @@ def _watching_scheduler(add_request: Method) -> Method:
     def watching(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _OURS not in vars(self):
             vars(self)[_OURS] = None
-            with guarded:
+            with features.trying("requests"):
                 vars(self)[_OURS] = _watch_scheduler(self)
         return add_request(self, *args, **kwargs)
 
@@ -79,18 +93,20 @@ def _watch_scheduler(core: Any) -> SchedulerWatcher | None:
     # Under torchrun every rank has an engine of its own, and they all see the same requests.
     if wrapper is not None and not records(core.vllm_config, wrapper.worker.rank):
         return None
-    return SchedulerWatcher(core.scheduler, core.vllm_config, wrapper and _worker_of(wrapper))
+    is_alone = "bricks" not in _hooked
+    worker = None if is_alone or wrapper is None else _worker_of(wrapper)
+    return SchedulerWatcher(core.scheduler, core.vllm_config, worker, is_alone)
 
 
 def _worker_of(wrapper: Any) -> Worker | None:
     state = vars(wrapper)
     if _OURS not in state:
         state[_OURS] = None
-        with guarded:
+        with features.trying("bricks"):
             config = wrapper.vllm_config
             if records(config, wrapper.worker.rank):
                 state[_OURS] = worker = Worker(model_name(config))
-                worker.watch(wrapper.worker.get_model(), config)
+                worker.watch(wrapper.worker, config)
     found: Worker | None = state[_OURS]
     return found
 
@@ -106,10 +122,11 @@ def _loading(load_model: Method) -> Method:
 
 def _executing(execute_model: Method) -> Method:
     @functools.wraps(execute_model)
-    def executing(self: Any, scheduler_output: Any) -> Any:
-        if worker := _worker_of(self):
-            return worker.execute(functools.partial(execute_model, self), scheduler_output)
-        return execute_model(self, scheduler_output)
+    def executing(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (args or kwargs) and (worker := _worker_of(self)):
+            run = functools.partial(execute_model, self, *args, **kwargs)
+            return worker.execute(run, args[0] if args else next(iter(kwargs.values())))
+        return execute_model(self, *args, **kwargs)
 
     return executing
 
@@ -124,12 +141,14 @@ def _sampling(sample_tokens: Method) -> Method:
 
 
 # The engine and worker load plugins inside their constructors, so later calls are hooked.
-TRIGGERS: dict[str, tuple[str, dict[str, Callable[[Method], Method]]]] = {
-    "vllm.v1.engine.async_llm": ("AsyncLLM", {"add_request": _receiving}),
-    "vllm.v1.engine.output_processor": ("OutputProcessor", {"add_request": _labelling}),
-    "vllm.v1.engine.core": ("EngineCore", {"add_request": _watching_scheduler}),
+# For each module: the feature that needs it, its class, and our wrappers of that class's methods.
+TRIGGERS: dict[str, tuple[str, str, dict[str, Callable[[Method], Method]]]] = {
+    "vllm.v1.engine.async_llm": ("trace_parents", "AsyncLLM", {"add_request": _receiving}),
+    "vllm.v1.engine.output_processor": ("samples", "OutputProcessor", {"add_request": _labelling}),
+    "vllm.v1.engine.core": ("requests", "EngineCore", {"add_request": _watching_scheduler}),
     # The runner's profiling, warm-up, capture and idle batches do not pass this wrapper.
     "vllm.v1.worker.worker_base": (
+        "bricks",
         "WorkerWrapperBase",
         {"execute_model": _executing, "sample_tokens": _sampling, "load_model": _loading},
     ),

@@ -1,97 +1,20 @@
-"""Finds the operands of vLLM's layers, from this worker's shards. No tensor's values are read."""
+"""Finds the operands of the layers that only vLLM has: its attention, experts and adapters."""
 
-from contextvars import ContextVar
+from collections import Counter
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 from torch import Tensor, nn
 
-from otel_opscope.engines.torch.eager import operands
-from otel_opscope.engines.torch.eager.operands import Operands, like, weights
-from otel_opscope.engines.torch.tensors import total_bytes
-from otel_opscope.engines.vllm.batches import cached_lengths
-from otel_opscope.ops import formulas
-from otel_opscope.ops.formulas import Allowed, Paged
+from otel_opscope.engines.torch.eager.operands import Operands, Reader, like, weights
+from otel_opscope.engines.torch.served import layers
+from otel_opscope.engines.torch.served.layers import Lengths, batch, shape_of
 from otel_opscope.ops.operand import Operand
 
+__all__ = ["Lengths", "batch"]
 
-class Lengths:
-    """Each sequence's cached and new tokens."""
-
-    def __init__(self, sequences: list[tuple[int, int]]) -> None:
-        self._sequences = sequences
-        self.rows = sum(new for _, new in sequences)
-        self._known: dict[int | None, tuple[int, int]] = {}
-
-    def causal(self, window: int | None) -> tuple[int, int]:
-        """The query-key pairs, and the keys that some query sees."""
-        if window not in self._known:
-            pairs = keys = 0
-            for cached, new in self._sequences:
-                seen = window or cached + new
-                pairs += formulas.causal_pairs(cached + new, seen)
-                pairs -= formulas.causal_pairs(cached, seen)
-                keys += min(cached, seen - 1) + new
-            self._known[window] = pairs, keys
-        return self._known[window]
-
-    def unmasked(self) -> tuple[int, int]:
-        return sum(new * new for _, new in self._sequences), self.rows
-
-
-batch: ContextVar[Lengths | None] = ContextVar("opscope_vllm_batch", default=None)
-_heads: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
-
-
-def lengths_in(scheduled: Any) -> Lengths:
-    new = scheduled.num_scheduled_tokens
-    return Lengths([(cached, new[each]) for each, cached in cached_lengths(scheduled)])
-
-
-def find_heads(model: nn.Module) -> None:
-    """A logits processor is handed the head, which is never called itself."""
-    for module in model.modules():
-        processor, head = map(module._modules.get, ("logits_processor", "lm_head"))
-        if processor is not None and hasattr(head, "num_embeddings_per_partition"):
-            _heads[processor] = head
-
-
-def linear(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
-    found, source = weights(layer, *_shape(layer)), inputs[0]
-    if source.shape[-1:] == (layer.input_size,):  # it takes its own share of the columns
-        source = like(source, *source.shape[:-1], found["weight"].shape[1])
-    if layer.skip_bias_add:
-        found["bias"] = None
-    return {"source": source, "out": outputs[0], **found}
-
-
-def logits(processor: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
-    head = _heads.get(processor)
-    if head is None or processor.logits_as_input or not outputs:
-        return None
-    weight = weights(head, head.num_embeddings_per_partition, head.embedding_dim)["weight"]
-    return {
-        **dict(zip(("source", "bias"), inputs, strict=False)),
-        "weight": weight,
-        "out": outputs[0],
-    }
-
-
-def embedding(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
-    rows, width = layer.num_embeddings_per_partition, layer.embedding_dim
-    # The other ranks hold the other rows.
-    table = weights(layer, rows, width)["weight"]._replace(shape=(rows * layer.tp_size, width))
-    return {"source": table, "indices": inputs[0], "out": outputs[0]}
-
-
-def norm(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
-    residual = inputs[1] if len(inputs) > 1 else None
-    return {**operands.norm(layer, inputs[:1], outputs[:1]), "residual": residual}
-
-
-def rotary(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
-    found = {"positions": inputs[0], **dict(zip(("source", "key"), outputs, strict=False))}
-    return {**found, "head_size": layer.head_size, "angles": like(outputs[0], layer.rotary_dim)}
+sees_images_whole: WeakSet[nn.Module] = WeakSet()
+"""Attention layers whose mask is not causal within an image."""
 
 
 def attention(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
@@ -121,36 +44,35 @@ def latent_attention(layer: nn.Module, inputs: list[Tensor], outputs: list[Tenso
     return found and {**found, "latent": cache.shaped(layer.head_size), "weight": weight}
 
 
+def eager_latent_attention(
+    layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]
+) -> Operands:
+    """For a prompt it calls the projection that expands the latent, which is then its own brick."""
+    found, lengths = latent_attention(layer, inputs, outputs), batch.get()
+    return {**found, "weight": None} if found and lengths and lengths.rows > len(lengths) else found
+
+
 def _attention(layer: nn.Module, query: Tensor, writes: bool) -> Operands:
-    kind, lengths = type(layer).__name__, batch.get()
-    if kind == "Attention" and layer.attn_type == "decoder" and not layer.use_mm_prefix:
+    kind = type(layer).__name__
+    if layer in sees_images_whole:
+        return None
+    if kind == "Attention" and layer.attn_type == "decoder":
         cache = _cache(layer, query)
         key = cache and cache.shaped(layer.num_kv_heads, 1, layer.head_size)
         return key and _attending(layer, query, key, layer.head_size_v, writes)
-    if kind != "EncoderOnlyAttention" or layer.sliding_window or layer.use_mm_prefix:
+    if kind != "EncoderOnlyAttention" or layer.sliding_window:
         return None  # another mask
     key = like(query, layer.num_kv_heads, 1, layer.head_size)
-    found = _attending(layer, query, key, layer.head_size_v, writes)
-    return {**found, "mask": Allowed(*lengths.unmasked())} if found and lengths else None
+    found = _attending(layer, query, key, layer.head_size_v, False)
+    return layers.unmasked(found) if batch.get() or query.is_meta else None
 
 
 def _attending(
     layer: nn.Module, query: Tensor, key: Operand, value_size: int, writes: bool
 ) -> Operands:
-    """Causal attention, given one token's `key`. In a capture, the batch is not yet known."""
-    lengths = batch.get()
-    rows = lengths.rows if lengths else len(query)
-    if len(query) < rows or getattr(layer.impl, "dcp_world_size", 1) > 1:  # ranks split the cache
+    if getattr(layer.impl, "dcp_world_size", 1) > 1:  # ranks split the cache
         return None
-    mask: Allowed | Paged = Paged(layer.sliding_window, rows * writes)
-    if lengths:
-        pairs, keys = lengths.causal(layer.sliding_window)
-        mask = Allowed(pairs, keys + rows * writes)
-    source, value = (
-        like(query, layer.num_heads, rows, key.shape[-1]),
-        key.shaped(*key.shape[:-1], value_size),
-    )
-    return {"source": source, "key": key, "value": value, "mask": mask}
+    return layers.attending(query, layer.num_heads, key, value_size, layer.sliding_window, writes)
 
 
 def _cache(layer: nn.Module, given: Tensor) -> Operand | None:
@@ -164,29 +86,54 @@ def _cache(layer: nn.Module, given: Tensor) -> Operand | None:
 
 
 def experts(runner: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
-    """With its router and shared experts. Only for one token do we know how many are read."""
+    """With its router and shared experts."""
     config = runner.moe_config
-    if inputs[0].numel() != inputs[0].shape[-1] or config.num_local_experts != config.num_experts:
-        return None
     if not outputs and (runner.routed_input_transform or runner.routed_output_transform):
         return None  # the custom op leaves these out
     if config.moe_parallel_config.dp_size > 1:  # other engines' tokens come here too
         return None
     hidden, width = config.hidden_dim_unpadded, config.intermediate_size_per_partition_unpadded
+    counts = config.num_local_experts, config.num_experts, config.experts_per_token
+    elements = (2 + config.is_act_and_mul) * hidden * width
+    found = layers.routed(inputs[0], runner.routed_experts, *counts, elements)
     dense = [each for each in runner.modules() if hasattr(each, "output_partition_sizes")]
-    stacks = [each for each in runner.routed_experts.parameters() if each.dim() > 1]
-    if not all(map(Tensor.numel, stacks)):  # a kernel has taken them
-        return None
-    weight = like(stacks[0], config.num_experts, (2 + config.is_act_and_mul) * hidden * width)
-    return {
-        "weight": weight._replace(stored_bytes=total_bytes(stacks)),
-        **dict.fromkeys(("routed_rows", "experts_read"), config.experts_per_token),
+    return found and {
+        **found,
         "biases": config.has_bias * ((1 + config.is_act_and_mul) * width + hidden),
-        "dense": [weights(each, *_shape(each))["weight"] for each in dense],
-        "others": inputs[:1] * 2,
+        "dense": [weights(each, *shape_of(each))["weight"] for each in dense],
+        "dense_rows": inputs[0].numel() // inputs[0].shape[-1],
     }
 
 
-def _shape(layer: nn.Module) -> tuple[int, int]:
-    k = getattr(layer, "input_size_per_partition", layer.input_size)
-    return sum(layer.output_partition_sizes), k
+def of_base_layer(read: Reader, layer: nn.Module, *tensors: list[Tensor]) -> Operands:
+    return read(layer.base_layer, *tensors)
+
+
+def adapted_linear(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
+    """At each adapter's own rank, not the greatest, to which vLLM pads it."""
+    if (lengths := batch.get()) is None or lengths.adapters_in is None:
+        return None
+    slices = list(zip(layer.lora_a_stacked, layer.lora_b_stacked, strict=True))
+    adapters = []
+    for rows, ranks in lengths.adapters_in(layer):
+        elements = sum(
+            rank * (a.shape[-1] * a.shape[-2] // b.shape[-1] + b.shape[-2])  # `a` may be a shard
+            for rank, (a, b) in zip(ranks, slices, strict=False)
+        )
+        adapters.append((rows, like(slices[0][0], elements)))
+    return {**layers.linear(layer.base_layer, inputs, outputs), "adapters": adapters}
+
+
+def ranks_in(runner: Any, scheduled: Any, layer: nn.Module) -> list[tuple[int, list[int]]]:
+    manager, asked, rows = runner.get_model().lora_manager, runner.lora_state, Counter[int]()
+    for id, new in scheduled.num_scheduled_tokens.items():
+        if request := asked.lora_requests.get(id):
+            rows[request.lora_int_id] += new
+    found = []
+    for id, count in rows.items():
+        name = next(name for name, each in manager.modules.items() if each is layer)
+        if held := manager.get_adapter(id).get_lora(name):
+            parts = held.lora_a if isinstance(held.lora_a, list) else None
+            parts = parts or [held.lora_a] * len(layer.lora_a_stacked)
+            found.append((count, [0 if each is None else len(each) for each in parts]))
+    return found

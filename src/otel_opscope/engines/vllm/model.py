@@ -1,65 +1,62 @@
-"""A worker's model. It gets no entry, since vLLM also calls it to profile, warm up and capture."""
+"""A worker's model, and where its runner's work begins and ends."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
-from weakref import ref
+from weakref import proxy, ref
 
 from torch import nn
 
 from otel_opscope.engines.interface import Step
-from otel_opscope.engines.torch import cuda
 from otel_opscope.engines.torch.eager.bytecode import code_of
-from otel_opscope.engines.torch.passes import InstrumentedModel, Pass
-from otel_opscope.engines.vllm import layer_costs, layers
+from otel_opscope.engines.torch.served.model import ServedModel, ServedPass
+from otel_opscope.engines.vllm import layer_costs
+from otel_opscope.engines.vllm.batches import features, lengths_in
+from otel_opscope.engines.vllm.layers import LIBRARY
 
 
-class WorkersModel:
-    def __init__(self, model: nn.Module, name: str, config: Any) -> None:
-        layers.teach()
-        cuda.start()
-        layer_costs.find_heads(model)
+class WorkersModel(ServedModel):
+    def __init__(self, model: nn.Module, name: str, config: Any, runner: Any = None) -> None:
         compilation = config.compilation_config
-        self._compiled = bool(compilation.mode or compilation.cudagraph_mode)
-        self._on_host = config.device_config.device_type == "cpu"
-        self._instrumented = InstrumentedModel(model, name)
-        self._instrumented.probes.prepare()
+        if getattr(getattr(config, "model_config", None), "is_mm_prefix_lm", False):
+            masked = (each for each in model.modules() if getattr(each, "use_mm_prefix", False))
+            layer_costs.sees_images_whole.update(masked)
+        super().__init__(
+            model,
+            name,
+            LIBRARY,
+            on_host=config.device_config.device_type == "cpu",
+            compiled=bool(compilation.mode or compilation.cudagraph_mode),
+        )
+        self._shows_kernels = getattr(compilation, "backend", "") == "inductor"
         self._bypassed = [ref(each) for each in _called_by_forward(model)]
+        self._adapting = runner and hasattr(model, "lora_manager") and proxy(runner)
 
-    def begin(self, step: Step, scheduled: Any) -> Pass:
-        """Joins the open step, and times the layers if the governor details it."""
-        running = _Batch(self._instrumented)
-        running.begin(step.kind, None, None, self._on_host, self._compiled)
-        if step.weight:  # compiled code has no plan, and its ops are costed all the same
-            layer_costs.batch.set(layer_costs.lengths_in(scheduled))
+    def charge_batch(self, step: Step, scheduled: Any) -> None:
+        """Each sequence gets logits, even in the middle of its prompt, and so does each draft."""
+        if scheduled.scheduled_encoder_inputs:  # an encoder's work is not in the lengths
+            return
+        lengths = lengths_in(scheduled)
+        features.check(
+            "step_cost", sum(new for _, new in lengths), scheduled.total_num_scheduled_tokens
+        )
+        drafts = sum(map(len, scheduled.scheduled_spec_decode_tokens.values()))
+        self.charge(step, lengths, 0 if step.kind == "forward" else len(lengths) + drafts)
+
+    def begin(self, step: Step, scheduled: Any) -> ServedPass:
+        running = self.begin_pass(step, lengths_in(scheduled))
+        if self._adapting and (lengths := layer_costs.batch.get()):
+            lengths.adapters_in = partial(layer_costs.ranks_in, self._adapting, scheduled)
         if running.plan:
-            running.divert([layer for each in self._bypassed if (layer := each()) is not None])
+            for each in self._bypassed:
+                if (layer := each()) is not None:
+                    running.divert(layer, "forward", layer)
+        if running.plan or (running.has_bricks and self._shows_kernels):
+            with features.trying("input_preparation"):
+                context = sys.modules["vllm.forward_context"]
+                running.prepare_until(context, "override_forward_context", self.on_host)
         return running
-
-
-class _Batch(Pass):
-    _diverted: Sequence[nn.Module] = ()
-
-    def divert(self, layers: list[nn.Module]) -> None:
-        """Sends the next call of each one's `forward` through its probe."""
-        self._diverted = [each for each in layers if "forward" not in vars(each)]
-        for layer in self._diverted:
-            vars(layer)["forward"] = partial(_call_whole, layer)
-
-    def release_probes(self) -> None:
-        for layer in self._diverted:
-            vars(layer).pop("forward", None)
-        super().release_probes()
-
-    def end(self, error: BaseException | None = None) -> None:
-        if self.step and self.step.weight:
-            layer_costs.batch.set(None)
-        super().end(error)
-
-
-def _call_whole(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    del vars(layer)["forward"]
-    return layer(*args, **kwargs)
 
 
 def _called_by_forward(model: nn.Module) -> Iterator[nn.Module]:

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 from otel_opscope.engines.interface import (
     Host,
-    Request,
     Step,
     add_upkeep,
     drop,
+    fault,
     guarded,
     host_now,
     is_enabled,
     now,
 )
-from otel_opscope.engines.scheduler import MAX_IN_FLIGHT, Flight
-from otel_opscope.engines.vllm.batches import Note, note_on
+from otel_opscope.engines.scheduler import MAX_IN_FLIGHT, Batch, Flight
+from otel_opscope.engines.vllm.batches import features, note_on
 
 if TYPE_CHECKING:
     from otel_opscope.engines.torch.passes import Pass
@@ -27,94 +27,125 @@ class Worker:
     def __init__(self, name: str) -> None:
         self._counted = Host.model(name)
         self.flight = Flight()
-        self.next_requests: tuple[Request, ...] = ()
         self.ends_own_steps = True
         """An engine in this process ends them instead, once it knows their tokens."""
+        self.next_batch: tuple[int, Batch] | None = None
+        """From such an engine, with its number."""
         self._untold: dict[int, Step] = {}
         """Steps whose tokens an engine in another process has yet to tell us."""
         self._model: WorkersModel | None = None
-        self._issuing: tuple[int, Step] | None = None
+        self._number = 0
+        self._issuing: Step | None = None
         self._pass: Pass | None = None
 
-    def watch(self, model: Any, config: Any) -> None:
+    def watch(self, worker: Any, config: Any) -> None:
         from otel_opscope.engines.vllm.model import WorkersModel
 
-        self._model = WorkersModel(model, self._counted.name, config)
+        runner = getattr(worker, "model_runner", None)
+        self._model = WorkersModel(worker.get_model(), self._counted.name, config, runner)
 
-    def execute(self, execute_model: Callable[[Any], Any], scheduled: Any) -> Any:
-        with guarded:
-            self._issued()
-            if note := note_on(scheduled):
-                self._begin(note, scheduled)
-        result = self._run(execute_model, scheduled)
-        with guarded:
-            if result is None:  # `sample_tokens` comes next
-                self.flight.issue(None)
-            else:
-                self._await(result)
+    def execute(self, execute_model: Callable[[], Any], scheduled: Any) -> Any:
+        since_ns = host_now()
+        try:
+            self._begin(scheduled)
+        except Exception as error:
+            fault(error)
+        add_upkeep(since_ns)
+        try:
+            result = execute_model()
+        except BaseException as error:
+            self._failed(error)
+            raise
+        if result is not None:
+            self._await(result)
+        elif self._issuing:  # `sample_tokens` comes next, perhaps after an older step's result
+            self.flight.issue(None, now())
         return result
 
     def sample(self, sample_tokens: Callable[[], Any]) -> Any:
-        with guarded:
-            if self._issuing:
-                self.flight.issue(self._issuing[0])
+        if self._issuing:
+            self.flight.issue(self._issuing, now())
             if self._pass:
-                self._pass.forward_returned(samples=True)
-        result = self._run(sample_tokens)
-        with guarded:
-            self._await(result)
+                with guarded:
+                    self._pass.forward_returned(samples=True)
+        try:
+            result = sample_tokens()
+        except BaseException as error:
+            self._failed(error)
+            raise
+        self._await(result)
         return result
 
-    def _begin(self, note: Note, scheduled: Any) -> None:
-        since_ns, number = host_now(), note.number
-        for tokens in note.earlier:
-            if told := self._untold.pop(tokens.batch, None):
-                told.add_tokens(tokens.input, tokens.output)
-        if note.batch is None or not is_enabled():
-            return
-        requests, self.next_requests = self.next_requests, ()
-        step = note.batch._replace(requests=requests).begin(self._counted)
-        self._issuing = number, step
-        self.flight.add(number, step)
-        self.flight.issue(number)
+    def _begin(self, scheduled: Any) -> None:
+        if self._issuing:
+            self._issued()
+        given, self.next_batch = self.next_batch, None
         if self.ends_own_steps:
-            self._untold[number] = step
+            given = self._hear(scheduled)
+        if not (given and is_enabled()):
+            return
+        self._number, batch = given
+        self._issuing = step = batch.begin(self._counted)
+        self.flight.add(self._number, step, True)
+        if self.ends_own_steps and batch.sequences:
+            self._untold[self._number] = step
             if len(self._untold) > MAX_IN_FLIGHT:
                 del self._untold[next(iter(self._untold))]
                 drop("tokens", "never_told")
-        if self._model:
-            self._pass = self._model.begin(step, scheduled)
-        add_upkeep(since_ns)
+        if model := self._model:
+            try:
+                if (
+                    batch.kind == "decode"
+                    and batch.sequences == scheduled.total_num_scheduled_tokens
+                ):
+                    cached = scheduled.scheduled_cached_reqs.num_computed_tokens
+                    model.charge_decode(step, cached, batch.context_tokens or 0)
+                elif "step_cost" not in features.given_up:
+                    model.charge_batch(step, scheduled)
+            except Exception as error:
+                features.failed("step_cost", error)
+            if not model.passes_over(step):
+                self._pass = model.begin(step, scheduled)
 
-    def _run(self, call: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return call(*args)
-        except BaseException as error:
-            with guarded:
-                if (batch := self._issued()) is not None:
-                    self._untold.pop(batch, None)
-                    self.flight.answered(batch, now(), error)
-            raise
+    def _hear(self, scheduled: Any) -> tuple[int, Batch] | None:
+        """Reads the note of an engine in another process."""
+        if (note := note_on(scheduled)) is None:  # we could not reach the scheduler
+            return (self._number + 1, Batch("forward")) if scheduled.num_scheduled_tokens else None
+        for tokens in note.earlier:
+            if told := self._untold.pop(tokens.batch, None):
+                told.add_tokens(tokens.input, tokens.output)
+                if tokens.accepted_drafts is not None:
+                    told.add_drafts(tokens.accepted_drafts, tokens.rejected_drafts or 0)
+        return note.batch and (note.number, note.batch)
 
-    def _issued(self) -> int | None:
-        """The host has done its part of a batch, if there is one."""
-        if self._issuing is None:
-            return None
-        (batch, step), self._issuing = self._issuing, None
+    def _failed(self, error: BaseException) -> None:
+        with guarded:
+            if self._issuing:
+                self._issued()
+                self._untold.pop(self._number, None)
+                self.flight.answered(self._number, now(), error)
+
+    def _issued(self) -> None:
+        """The host has done its part of the batch."""
+        step, self._issuing = self._issuing, None
         if running := self._pass:
             self._pass = None
             running.end()
-        step.stop_issuing()
-        self.flight.issue(None)
-        return batch
+        if step:
+            step.stop_issuing()
+        self.flight.issue(None, now())
 
     def _await(self, result: Any) -> None:
-        if (batch := self._issued()) is None or not self.ends_own_steps:
+        if not self._issuing:
             return
-        if hasattr(result, "get_output"):
-            _when_fetched(result, self.flight, batch)
-        else:
-            self.flight.answered(batch, now())
+        try:
+            self._issued()
+            if self.ends_own_steps and hasattr(result, "get_output"):
+                _when_fetched(result, self.flight, self._number)
+            elif self.ends_own_steps:
+                self.flight.answered(self._number, now())
+        except Exception as error:
+            fault(error)
 
 
 def _when_fetched(pending: Any, flight: Flight, batch: int) -> None:

@@ -1,11 +1,14 @@
 """Turns automatic instrumentation on in this process, library by library as each is imported."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
 from otel_opscope.core.guard import guarded
+from otel_opscope.core.ledger import ledger
 from otel_opscope.engines.interface import Engine, Host
 from otel_opscope.runtime.attach.bootstrap.opscope_engines import ENGINES
 from otel_opscope.runtime.attach.bootstrap.opscope_import_hooks import ImportHooks
@@ -16,11 +19,29 @@ _hooks = ImportHooks()
 _active: list[None] = []
 _installed: dict[str, Host] = {}  # by trigger
 _servers: dict[str, Host] = {}
+_plugged_in: set[str] = set()
 
 
 def is_requested() -> bool:
     """Whether `opscope run`, `opentelemetry-instrument` or the operator has asked for us."""
     return is_set(ATTACH_VARIABLE)
+
+
+def is_first_call_by(server: str) -> bool:
+    """Whether a server's plugin has work to do. It may be called again, and unasked."""
+    if server in _plugged_in or not (is_requested() and ledger.enabled):
+        return False
+    _plugged_in.add(server)
+    return True
+
+
+def before_killing(pids: list[int]) -> None:
+    """A server is about to kill these and their children, which would lose their last numbers."""
+    import psutil  # both servers need it
+
+    with guarded, suppress(psutil.Error):
+        children = (child.pid for pid in pids for child in psutil.Process(pid).children(True))
+        process.place.call_in(list({*pids, *children} - {os.getpid()}))
 
 
 def activate() -> None:

@@ -3,43 +3,36 @@
 There is no stat logger: merely installing one would override `--disable-log-stats`.
 """
 
-import logging
-import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from otel_opscope.core.guard import guarded
-from otel_opscope.core.ledger import ledger
-from otel_opscope.engines.vllm import KNOWN_RELEASES, is_known
+from otel_opscope.engines.interface import Host
 from otel_opscope.runtime.attach import activation
-
-_WARNED = "_OPSCOPE_WARNED_OF_VLLM"
-_log = logging.getLogger("otel_opscope")
-_registered = False
 
 
 def register() -> None:
-    global _registered
     with guarded:
-        if _registered or not (activation.is_requested() and ledger.enabled):
+        if not activation.is_first_call_by("vllm"):
             return
-        _registered = True
-        version = str(getattr(sys.modules.get("vllm"), "__version__", "(no version)"))
-        if is_known(version):
-            from otel_opscope.engines.vllm import hooks
+        from otel_opscope.engines.vllm import hooks
+        from otel_opscope.engines.vllm.batches import features
 
+        features.name_release(vllm := sys.modules.get("vllm"))
+        if hooks.fits(vllm):
             activation.leave_models_to("vllm", hooks.TRIGGERS, hooks.install)
-        else:
-            _warn_once(version)
+            activation.leave_models_to("vllm", ["vllm.v1.engine.utils"], _watch_shutdown)
         activation.activate()
 
 
-def _warn_once(version: str) -> None:
-    """The first process speaks for the engines and workers that it starts."""
-    if os.environ.get(_WARNED) != version:
-        os.environ[_WARNED] = version
-        _log.warning(
-            "vLLM %s is not a release that opscope knows (%s), so its model is timed as a plain "
-            "torch module, with no requests, queue or cache figures",
-            version,
-            ", ".join(KNOWN_RELEASES),
-        )
+def _watch_shutdown(host: Host, module: str) -> None:
+    """By default vLLM gives its engines no time to exit."""
+
+    def shutdown(original: Callable[..., None], procs: Any, timeout: float | None = None) -> None:
+        if timeout == 0:
+            activation.before_killing([each.pid for each in procs])
+        original(procs, timeout)
+
+    with guarded:
+        host.wrap(sys.modules[module], "shutdown", shutdown)

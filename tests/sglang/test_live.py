@@ -1,0 +1,76 @@
+"""The real `sglang serve`, on a CPU. Each class starts one server, and its last test stops it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from live_checks import DetailedChecks, LiveChecks, check_shutdown
+from live_servers import make_model, serving
+
+OPTIONS = [
+    *("--served-model-name=tiny", "--device=cpu", "--attention-backend=torch_native"),
+    *("--dtype=float32", "--context-length=256", "--max-total-tokens=256"),
+    *("--chunked-prefill-size=64", "--max-running-requests=16", "--grammar-backend=none"),
+    *("--enable-metrics", "--schedule-conservativeness=0.01"),
+]
+ENVIRONMENT = {
+    "PYTHONPATH": str(Path(__file__).with_name("on_cpu")),
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("model")
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    return make_model(folder)
+
+
+@pytest.fixture(scope="class")
+def server(request, folder, oracle, tmp_path_factory):
+    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", folder, *OPTIONS]
+    here = tmp_path_factory.mktemp(request.cls.__name__)
+    environment = ENVIRONMENT | request.cls.environment
+    with serving([*command, *request.cls.options], here, **environment) as started:
+        yield started
+
+
+class SglangChecks(LiveChecks):
+    prefix = "sglang"
+    preemptions, cached = "sglang:num_retracted_requests_total", "sglang:cached_tokens_total"
+
+
+class TestOverlapped(SglangChecks, DetailedChecks):
+    options = ()
+    environment = {"OPSCOPE_TRACE_EVERY": "1"}  # noqa: RUF012
+
+    def test_a_default_shutdown_loses_nothing(self, server):
+        check_shutdown(server)
+
+
+class TestInTurnAtTheDefaultBudget(SglangChecks):
+    options = ("--disable-overlap-schedule", "--enable-mixed-chunk")
+    environment = {}  # noqa: RUF012
+
+    def test_a_default_shutdown_loses_nothing(self, server):
+        check_shutdown(server)
+
+
+def test_being_installed_changes_nothing():
+    program = """
+import sys, threading
+from sglang.srt.plugins import load_plugins
+
+before = list(sys.meta_path), threading.enumerate()
+load_plugins()
+assert "otel_opscope.runtime.attach.sglang_plugin" in sys.modules
+assert "otel_opscope.engines.sglang" not in sys.modules
+assert (sys.meta_path, threading.enumerate()) == before
+"""
+    subprocess.run([sys.executable, "-P", "-c", program], check=True)
