@@ -5,6 +5,7 @@ from tiny_models import HIDDEN, LAYERS, WIDTH, exactly, ids, tiny
 from torch import nn
 
 import otel_opscope as opscope
+from otel_opscope.engines.torch.passes import InstrumentedModel, Pass
 from otel_opscope.export.catalogue import METRICS, Reading
 
 GATE_NS = 8 * HIDDEN * WIDTH / 4
@@ -109,6 +110,28 @@ def test_by_default_a_step_has_a_gpu_time_if_the_gpu_never_waited_for_long(
         assert 4e6 <= row.gap_ns / row.gpu_steps <= 4e6 + issuing_ns + 20_000
     else:
         assert (row.gpu_ns, row.gap_ns) == (None, None)
+
+
+@pytest.mark.parametrize(("is_told", "gpu_ns"), [(False, None), (True, 50e6)])
+def test_work_on_a_stream_that_we_came_to_late_is_not_shown_as_gap(pretend, is_told, gpu_ns):
+    """SGLang schedules on one stream, and runs its model on another."""
+    machine, _ = pretend()
+    model = nn.Sequential(nn.Linear(64, 64)).to("meta")
+    instrumented = InstrumentedModel(model, "served")
+    for _ in range(5):
+        with opscope.step("prefill") as step:
+            running = Pass(instrumented)
+            running.begin(step.kind, None, None, on_host=False, compiled=True)
+            with machine.on(0, stream=7):
+                if is_told:
+                    running.device.follow_current_stream()
+                machine.kernel("the model", 50_000_000)
+                running.forward_returned(samples=True)
+            running.end()
+            step.stop_issuing()
+            machine.synchronize()
+    (row,) = answered(machine).steps
+    assert (row.gpu_ns and row.gpu_ns / row.gpu_steps) == gpu_ns
 
 
 def test_a_brick_in_which_the_host_waited_is_left_out_and_counted(pretend):

@@ -57,6 +57,12 @@ class DevicePass:
                     timeline.watch_ops(weights_of([self._model]))
             timeline.divide()
 
+    def follow_current_stream(self) -> None:
+        """For a server that prepares its batch on one stream, and runs the model on another."""
+        if self._timeline:
+            with gpu:
+                self._timeline.follow_current_stream()
+
     def forward_returned(self, samples: bool) -> None:
         if timeline := self._timeline:
             with gpu:

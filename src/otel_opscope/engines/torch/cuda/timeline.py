@@ -65,6 +65,8 @@ class Timeline(Recording):
         self.gated = self.takes_bricks = gated
         self.is_spoilt = self.has_bricks = False
         self.stream = stream
+        self._followed = {stream}
+        """The streams whose work has had an event ahead of it."""
         self._open: _TimedStretch | None = None
         self._stretches: list[_TimedStretch] = []
         self._busy_until_ns: dict[Stream, int] = {}
@@ -74,8 +76,17 @@ class Timeline(Recording):
         self.stream = stream or self.stream
         self._open_stretch(self.stack[-1])
 
+    def follow_current_stream(self) -> None:
+        """None of the step's work has been issued to it yet."""
+        if self.is_mine and (stream := gpu.driver.stream(self.stream.device)):
+            self._followed.add(stream)
+            if not (self.gated or self._stretches):
+                self._open = None  # the host was getting the batch ready, which is gap
+            self.divide()
+
     def before_replay(self, stream: Stream) -> None:
         self.stream = stream
+        self._followed.add(stream)
         leading = None if self.gated or self._stretches else self._open
         self._open_stretch(BrickCall(WHOLE_GRAPH))
         if leading and leading.most_idle_ns is not None:
@@ -129,7 +140,9 @@ class Timeline(Recording):
                     empty_ns.setdefault(stretch.kernels, []).append(ns)
             if len(empty_ns) > 1:
                 gpu.stream_bias[stream.device] = StreamBias.measured(empty_ns)
-        outcome = TimelineResult([], 0, 0)
+        # Unless each brick is timed, a stream that we came to late may hold any amount of work.
+        has_all = self.gated or by_stream.keys() <= self._followed
+        outcome = TimelineResult([], 0 if has_all else math.inf, 0)
         for stretch in self._stretches:
             _add(stretch, outcome)
         return outcome
