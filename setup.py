@@ -20,6 +20,23 @@ peak_kernel = Extension(
     extra_compile_args=["-O3", "-ffp-contract=fast"],  # whatever CFLAGS say, or it finds no peak
     optional=True,  # `opscope peaks` falls back to torch
 )
+# Not a Python module: it is loaded into llama.cpp's process.
+hooks_folder = Path("src/otel_opscope/engines/llama_cpp/native")
+llama_cpp_hooks = Extension(
+    "otel_opscope.engines.llama_cpp.native._hooks",
+    [str(hooks_folder / "_hooks.c")],
+    depends=[*sorted(map(str, hooks_folder.glob("*.h"))), *recorder.depends],
+    # llama.cpp's exceptions pass through it.
+    extra_compile_args=["-fvisibility=hidden", "-fasynchronous-unwind-tables"],
+    libraries=["dl", "pthread"],
+    optional=True,  # `opscope doctor` says that this engine is missing
+)
+extensions = [peak_kernel]
+# The C recorder relies on the GIL, and importing it would switch the GIL back on for the host.
+if not sysconfig.get_config_var("Py_GIL_DISABLED"):
+    extensions.append(recorder)
+if sysconfig.get_platform() in ("linux-x86_64", "linux-aarch64"):
+    extensions.append(llama_cpp_hooks)
 
 
 class BuildWithStack(build_py):
@@ -35,8 +52,4 @@ class BuildWithStack(build_py):
             (folder / name).write_bytes(content)
 
 
-setup(
-    cmdclass={"build_py": BuildWithStack},
-    # The C recorder relies on the GIL, and importing it would switch the GIL back on for the host.
-    ext_modules=[peak_kernel] + ([] if sysconfig.get_config_var("Py_GIL_DISABLED") else [recorder]),
-)
+setup(cmdclass={"build_py": BuildWithStack}, ext_modules=extensions)

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from otel_opscope.cli.diagnostics import Complaints, cause_of_exit
 from otel_opscope.cli.options import port_of
 from otel_opscope.cli.peaks.measuring import has_kernel
+from otel_opscope.cli.run.preloading import why_not_preloaded
 from otel_opscope.core.native import recorder
 from otel_opscope.data.profile import Aggregates, Peaks
 from otel_opscope.engines import vllm
@@ -21,6 +22,7 @@ from otel_opscope.report.text import known_roofs
 from otel_opscope.runtime.process import process
 from otel_opscope.runtime.settings import Settings, read_settings
 
+REINSTALL = "with a C compiler, reinstall with --no-cache-dir, in a folder with a plain name"
 _EXPORT_SECONDS = 3
 _TRIAL_SECONDS = 300
 _PEAK_SETTINGS = "OPSCOPE_PEAK_FLOPS_PER_SECOND and OPSCOPE_PEAK_BYTES_PER_SECOND"
@@ -28,6 +30,7 @@ _LIBRARIES = {
     "transformers": "`generate`, pipelines, continuous batching and `transformers serve` are timed",
     "sglang": "its steps, requests, cache and layers are timed",
     "sentence-transformers": "each `encode`, `predict` or `rank` is a request",
+    "llama-cpp-python": "the steps, requests and ops of each `Llama` are timed",
     "diffusers": "each call of a pipeline is a request",
     "opentelemetry-instrumentation": "`opentelemetry-instrument` attaches us too",
 }
@@ -49,7 +52,8 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-def findings() -> Iterator[Finding]:
+def findings(*, with_python: bool = True) -> Iterator[Finding]:
+    """Without `with_python`, it leaves out the libraries that a native server does not use."""
     try:
         settings = read_settings({})
     except ValueError as error:
@@ -59,9 +63,12 @@ def findings() -> Iterator[Finding]:
         yield Finding("FAIL", "settings", "nothing is timed", "unset OPSCOPE_ENABLED")
     yield _recorder()
     accelerators: list[str] = []
-    yield _torch(accelerators)
-    yield from _libraries()
-    yield from _patches()
+    if with_python:
+        if why_not := why_not_preloaded():
+            yield Finding("note", "llama.cpp", why_not, REINSTALL)
+        yield _torch(accelerators)
+        yield from _libraries()
+        yield from _patches()
     yield from _peaks(settings, accelerators)
     yield _port(settings)
     yield from (Finding("note", "OTEL_* variables", text) for text in otlp.complaints())

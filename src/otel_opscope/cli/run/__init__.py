@@ -11,6 +11,7 @@ from otel_opscope.cli.diagnostics import discard_output
 from otel_opscope.cli.options import between, given_settings, port_of
 from otel_opscope.cli.peaks.automatic import ensure_peaks
 from otel_opscope.cli.run.child import Child, end_like
+from otel_opscope.cli.run.preloading import prepare_preload, why_not_preloaded
 from otel_opscope.report.layout import printable
 from otel_opscope.runtime.attach import bootstrap
 from otel_opscope.runtime.settings import (
@@ -24,7 +25,7 @@ from otel_opscope.runtime.tree.address import listen
 
 _NOT_REACHED = (
     "no model was reached, so nothing was timed. If one ran, see that nothing replaces PYTHONPATH "
-    "or clears the environment on the way to it, and try `opscope doctor`"
+    "or LD_PRELOAD or clears the environment on the way to it, and try `opscope doctor -- COMMAND`"
 )
 
 
@@ -55,14 +56,19 @@ def run(chosen: argparse.Namespace) -> int:
     if os.getpid() == 1:  # a container's first process is not ended by a signal it does not handle
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     why_no_peaks = ensure_peaks(settings)
-    listening = listen()
-    child, launcher = Child(command, _environment(settings, details_more=chosen.report)), None
+    listening, preload = listen(), prepare_preload()
+    variables = _environment(settings, details_more=chosen.report)
+    child, launcher = Child(command, variables | (preload.variables if preload else {})), None
     try:
         # Only now, since its imports would delay the start.
         from otel_opscope.cli.run.launcher import Launcher
 
         launcher = Launcher(*listening, settings)
+        if preload:
+            launcher.read_native_servers(preload, details_more=chosen.report)
         _say(launcher.destinations())
+        if "llama" in Path(command[0]).name and (why_not := why_not_preloaded()):
+            _say(why_not)
         if why_no_peaks:
             _say(why_no_peaks)
     except Exception as error:  # the command is running, and must not suffer for it

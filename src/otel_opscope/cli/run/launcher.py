@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from prometheus_client import CollectorRegistry
 
+from otel_opscope.cli.run.preloading import Preload
 from otel_opscope.data.difference import since
 from otel_opscope.data.profile import TABLES, Aggregates
 from otel_opscope.data.rows import ModelRow
@@ -16,7 +17,8 @@ from otel_opscope.runtime.exporters import Destinations
 from otel_opscope.runtime.process import process
 from otel_opscope.runtime.settings import Settings
 from otel_opscope.runtime.tree.address import HubAddress
-from otel_opscope.runtime.warm_up import only
+from otel_opscope.runtime.tree.native_servers import NativeServers
+from otel_opscope.runtime.warm_up import WarmUp, only
 
 _STRAGGLER_SECONDS = 1.0
 
@@ -26,9 +28,16 @@ class Launcher:
 
     def __init__(self, listener: socket.socket, address: HubAddress, settings: Settings) -> None:
         self.profile = Profile()
+        self._native: NativeServers | None = None
         self._hub = process.place.become_hub(listener, address)
         # Our own processor time and memory would pass for the server's in the default registry.
         process.start(Destinations(registry=CollectorRegistry()), settings)
+
+    def read_native_servers(self, preload: Preload, *, details_more: bool) -> None:
+        """Their steps are counted in this process."""
+        process.place.warm_up = WarmUp() if details_more else None
+        self._native = NativeServers(preload.listener, preload.secret)
+        self._native.start()
 
     def destinations(self) -> str:
         settings, url = process.settings, process.exporters and process.exporters.url
@@ -38,6 +47,8 @@ class Launcher:
     def conclude(self) -> None:
         """Takes the last totals into `profile`, and stops exporting."""
         self._hub.wait_for_members(_STRAGGLER_SECONDS)
+        if self._native:
+            self._native.finish()
         if exporters := process.exporters:
             self.profile = Profile(**vars(exporters.read(close_up=True).profile))
         process.shutdown()
@@ -46,10 +57,13 @@ class Launcher:
     def has_timed(self) -> bool:
         """A worker that was killed before its first totals were taken leaves only a drop."""
         is_lost = any(row.what == "process" for row in self.profile.dropped)
+        if self._native and self._native.has_met_any:
+            return True
         return is_lost or any(getattr(self.profile, name) for name in TABLES if name != "dropped")
 
     def report(self) -> str:
-        return final_report(self.profile, self._hub.warm_up())
+        own = [warm_up.profile] if (warm_up := process.place.warm_up) else []
+        return final_report(self.profile, Aggregates.merge([self._hub.warm_up(), *own]))
 
 
 def final_report(profile: Aggregates, first_steps: Aggregates) -> str:

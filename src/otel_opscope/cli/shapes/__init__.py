@@ -4,13 +4,15 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
-from math import isfinite
+from math import inf, isfinite
 from typing import Any
 
 from otel_opscope.cli.diagnostics import require
 from otel_opscope.cli.options import DTYPES, between, dtype_named
+from otel_opscope.cli.shapes.gguf_model import GgufModel
 from otel_opscope.data.profile import Peaks
 from otel_opscope.data.workload import Footprint, Workload
+from otel_opscope.formats.gguf import is_gguf
 from otel_opscope.ops.allowance import free_bytes
 from otel_opscope.ops.datasheets import DATA_SHEETS, memory_bytes
 from otel_opscope.ops.example_graphs import LAYERS, example_ops
@@ -27,7 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     graphs = f"[LAYERS] [{'|'.join(LAYERS)}]"
     add("graph", nargs="*", metavar="GRAPH", help=f"{graphs}; default: 6 transformer")
-    add("--model", metavar="ID", help="a Hugging Face id, a config.json or its folder")
+    add(
+        "--model",
+        metavar="ID",
+        help="a Hugging Face id, a config.json or its folder, or a GGUF file",
+    )
     add("--batch", type=between(1, 2**16), help="the model's sequences; default: 1")
     add("--context", type=between(1, 2**24), help=f"tokens in each; default: {_DEFAULT_CONTEXT}")
     add("--dtype", help=f"the model's: {', '.join(DTYPES)} (the default: what its config says)")
@@ -44,7 +50,10 @@ def run(chosen: argparse.Namespace) -> int:
     peaks = _peaks(finder, device, dtype)
     narrow = {op.dtype for each in passes.values() for op in each.ops if op.dtype}
     faster = _faster_peaks(finder, peaks, device, narrow)
-    found = {kind: figures(workload, peaks, faster) for kind, workload in passes.items()}
+    # A CPU's integer units beat its float32 roof, by a factor that we have not measured.
+    roofless = narrow - faster.keys() if device == "cpu" and is_gguf(chosen.model or "") else set()
+    rates = faster | dict.fromkeys(roofless, inf)
+    found = {kind: figures(workload, peaks, rates) for kind, workload in passes.items()}
     memory = memory_figures(footprint, _memory_of(device)) if footprint else {}
     if chosen.format == "json":
         # The last pass is also at the top, so that every answer has the same keys there.
@@ -58,6 +67,7 @@ def run(chosen: argparse.Namespace) -> int:
     if peaks:
         roofs = [scaled(peaks.flops_per_second, "FLOP/s"), scaled(peaks.bytes_per_second, "B/s")]
         roofs += [f"{scaled(rate, 'FLOP/s')} in {name}" for name, rate in faster.items()]
+        roofs += [f"none in {name}, whose floors come from bytes alone" for name in roofless]
         blocks.append([f"Roofs of {peaks.name or 'the device'}: {', '.join(roofs)}"])
     elif chosen.model:
         blocks.append(["Give --device for floors, the best possible tok/s, and whether it fits."])
@@ -97,11 +107,17 @@ def _example(chosen: argparse.Namespace) -> _Subject:
 def _model(chosen: argparse.Namespace) -> _Subject:
     if chosen.graph:
         raise ValueError(f"give either --model or an example graph, not {chosen.graph[0]!r} too")
-    dtype = dtype_named(chosen.dtype or "auto")
-    require("torch", "transformers")
-    from otel_opscope.cli.shapes.model import ShapesModel
+    model: Any
+    if is_gguf(chosen.model):
+        if chosen.dtype:
+            raise ValueError("--dtype is not for a GGUF file, which says how each weight is stored")
+        model = GgufModel(chosen.model, on_cpu=(chosen.device or "").lower() == "cpu")
+    else:
+        dtype = dtype_named(chosen.dtype or "auto")
+        require("torch", "transformers")
+        from otel_opscope.cli.shapes.model import ShapesModel
 
-    model = ShapesModel(chosen.model, dtype)
+        model = ShapesModel(chosen.model, dtype)
     batch, context = chosen.batch or 1, chosen.context or min(_DEFAULT_CONTEXT, model.max_context)
     facts = {"model": chosen.model, "batch": batch, "context": context, "dtype": model.dtype}
     passes, footprint = model.work_out(batch, context)
