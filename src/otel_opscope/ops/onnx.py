@@ -130,6 +130,8 @@ def _looks_up(node: Node) -> bool:
 def _product(node: Node, scales: int = 0, weight_type: str = "") -> Operands:
     """Its first few float operands are `scales`, and the next is a bias."""
     (source, *rest), out = node.inputs, node.outputs[0]
+    if len(out.shape) < len(source.shape):  # it was multiplied by a vector
+        out, rest = out.shaped(*out.shape, 1), [each.shaped(*each.shape, 1) for each in rest]
     *_, m, n = (1, 1, *out.shape)
     k = source.shape[-2 if len(source.shape) > 1 < len(out.shape) and source.shape[-2] != m else -1]
     right = source.shaped(k, n) if not weight_type else operand(weight_type, (k, n))
@@ -142,10 +144,10 @@ def _product(node: Node, scales: int = 0, weight_type: str = "") -> Operands:
     elif given := [x for x in rest if x.width == right.width and x.shape[-2:] in ((k, n), (n, k))]:
         rest.remove(given[0])
         right = given[0]._replace(shape=(*given[0].shape[:-2], k, n))
-    bias = _bias(rest, scales)
-    others = [each for each in rest if each is not bias]
+    if bias := _bias(rest, scales):
+        rest.remove(bias)
     source = source._replace(shape=(*out.shape[:-1], k))
-    return {"source": source, "right": right, "bias": bias, "out": out, "others": others}
+    return {"source": source, "right": right, "bias": bias, "out": out, "others": rest}
 
 
 def _bias(rest: list[Operand], scales: int) -> Operand | None:
@@ -161,11 +163,11 @@ def _convolution(node: Node, scales: int = 0, transposed: bool = False) -> Opera
     )
     if (weight := given or stated) is None:
         return None
+    bias = _bias([each for each in rest if len(each.shape) < 2], scales)
     if given and stated and given.shape[2:] == stated.shape[2:] and given.shape != stated.shape:
         # The blocked layout pads the channels, and that work need not be done.
         out = out.shaped(out.elements // given.shape[0], stated.shape[0])
-        weight = given.shaped(*stated.shape)
-    bias = _bias([each for each in rest if len(each.shape) < 2], scales)
+        weight, bias = given.shaped(*stated.shape), bias and bias.shaped(stated.shape[0])
     return {"source": source, "weight": weight, "bias": bias, "out": out, "transposed": transposed}
 
 

@@ -32,12 +32,11 @@ _LARGEST_LOOP = 64
 # Runs that are profiled only to learn a cost have the budget of so much time in advance.
 _CREDIT_NS = 120e9
 _LONGEST_REST_NS = 60e9
-_MAX_PROMPTS = 256
+_MAX_SIZES, _MAX_ALIKE = 8192, 64
 _CATEGORIES = {"MultiheadAttention": "Attention"}
 _WHOLE = op_timer(Op(UNNAMED))
 _joined: WeakSet[Step] = WeakSet()  # the user's own steps
-# A prompt's logits may be only scored. They gave a token if a decode goes on from its cache.
-_prompts: dict[tuple[int | None, int], Model] = {}  # by rows and length
+_caches: dict[tuple[str, int, int], list[Model | None]] = {}  # None: a decode wrote it
 
 
 class InstrumentedSession:
@@ -116,14 +115,24 @@ class InstrumentedSession:
         return cost
 
 
-def follow_prompt(counted: Model, batch: Batch) -> None:
-    rows, length = batch.counts[0], batch.masked.keys if batch.masked else 0
-    if batch.kind == "prefill":
-        if len(_prompts) >= _MAX_PROMPTS:
-            _prompts.clear()
-        _prompts[rows, length] = counted
-    elif _prompts and rows and (prompted := _prompts.pop((rows, length - 1), None)):
+def follow_cache(counted: Model, batch: Batch) -> None:
+    """A prompt's logits may be only scored. They gave a token if a decode goes on from its cache.
+
+    We know a cache only by its size, so a run is taken to go on from the latest of that size.
+    """
+    if batch.masked is None:
+        return
+    # A decoder may be split in two files, for prompts and for decoding.
+    name, rows = counted.name.partition("decoder")[0], batch.counts[0] or 0
+    width, length, _ = batch.masked
+    if len(_caches) >= _MAX_SIZES:
+        _caches.clear()
+    earlier = _caches.get((name, rows, length - width))
+    if earlier and (prompted := earlier.pop()) and batch.kind == "decode":
         prompted.add_output(rows, rows)
+    alike = _caches.setdefault((name, rows, length), [])
+    alike.append(counted if batch.kind == "prefill" else None)
+    del alike[:-_MAX_ALIKE]
 
 
 def _why_no_bricks(session: Any, options: Any) -> str:

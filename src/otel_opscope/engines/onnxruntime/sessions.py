@@ -26,13 +26,14 @@ from otel_opscope.engines.interface import (
     guarded,
     host_now,
     is_enabled,
+    now,
     open_step,
     patch_lock,
 )
 from otel_opscope.engines.onnxruntime.bridge import TINY_MODEL
 from otel_opscope.engines.onnxruntime.inputs import Shaped
 from otel_opscope.engines.onnxruntime.pool import note_logging
-from otel_opscope.engines.onnxruntime.runs import InstrumentedSession, Run, follow_prompt
+from otel_opscope.engines.onnxruntime.runs import InstrumentedSession, Run, follow_cache
 
 Feed = Callable[[tuple[Any, ...]], Mapping[str, Any]]
 _sessions: dict[int, InstrumentedSession] = {}  # by the id of the native session
@@ -135,7 +136,7 @@ def _timed(original: Callable[..., Any], options_at: int, feed_in: Feed) -> Call
             return original(self, *args)
         if not (pool := session.pool).is_settled:
             pool.wait()
-        since_ns, outer = host_now(), open_step()
+        start_ns, since_ns, outer = now(), host_now(), open_step()
         step = general = None
         try:
             try:
@@ -143,7 +144,7 @@ def _timed(original: Callable[..., Any], options_at: int, feed_in: Feed) -> Call
                     batch = session.inputs.read(feed_in(args))
                     has_options = args[options_at] is not None
                     if batch.kind != "forward":
-                        follow_prompt(counted, batch)
+                        follow_cache(counted, batch)
                     step = session.begin_plain(counted, batch, has_options, since_ns)
                     if step is None and is_enabled():
                         general = Run(session, counted, batch)
@@ -165,7 +166,7 @@ def _timed(original: Callable[..., Any], options_at: int, feed_in: Feed) -> Call
             raise
         finally:
             if pool.may_log:
-                note_logging(host_now() - since_ns)
+                note_logging(now() - start_ns)
         return result
 
     return run
@@ -184,7 +185,7 @@ def _run_async(original: Callable[..., Any], native: Any, *args: Any) -> Any:
     (names, feed, callback, data, options), pool, run = args, session.pool, None
     pool.wait()
     # The step is open in a context of its own, since the caller goes on to other things.
-    context, since_ns = contextvars.copy_context(), host_now()
+    context, start_ns = contextvars.copy_context(), now()
 
     def leave(error: BaseException | None) -> None:
         pool.async_runs.discard(leave)
@@ -195,14 +196,14 @@ def _run_async(original: Callable[..., Any], native: Any, *args: Any) -> Any:
         with guarded:
             leave(AsyncRunError() if failure else None)
             if pool.may_log:
-                note_logging(host_now() - since_ns)
+                note_logging(now() - start_ns)
         return callback(results, data, failure)
 
     try:
         with guarded:
             if (counted := session.counted) and is_enabled():
                 if (batch := session.inputs.read(feed)).kind != "forward":
-                    follow_prompt(counted, batch)
+                    follow_cache(counted, batch)
                 run = Run(session, counted, batch)
                 context.run(run.begin, options is not None, is_async=True)
                 options = run.options or options
