@@ -170,6 +170,7 @@ class Run:
         else:
             _joined.add(step)
         self._step, self._since_ns = step, now()
+        step.scope.engine = "ONNX Runtime"
         can_profile = session.can_profile() and not has_options
         if has_options and step.is_due:
             session.tell_report("a run that is given RunOptions cannot be profiled")
