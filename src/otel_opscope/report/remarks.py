@@ -4,12 +4,19 @@ from collections.abc import Iterator
 
 from otel_opscope.data.profile import Aggregates
 from otel_opscope.data.rows import ENCODER, EVEN_ROUTING, SCHEDULING
+from otel_opscope.data.vocabulary import COMPILING_BRICK
 from otel_opscope.report.layout import percent, plural, printable, significant
 from otel_opscope.report.losses import OUTSIDE, Section
 from otel_opscope.report.sample import Sample
 from otel_opscope.report.steps import gpu_remarks
 
-_NAMES_SHOWN = 3
+_NAMES_SHOWN, _NOTABLE = 3, 0.1
+_OF_COMPILERS = {
+    COMPILING_BRICK: "is in the rate. Call the model before you measure, or see what made it "
+    "compile again with TORCH_LOGS=recompiles",
+    "GraphBreaks": "is the Python between compiled graphs. TORCH_LOGS=graph_breaks shows where",
+    "GuardsAndWrappers": "is the Python that checks a graph's inputs and calls its kernels",
+}
 
 
 def remarks(profile: Aggregates, section: Section) -> list[str]:
@@ -86,6 +93,9 @@ def on_bricks(section: Section) -> Iterator[str]:
     alone = section.detailed_alone
     if not (section.bricks or (alone and alone.bricks)):
         yield f"There are no bricks: {why_no_bricks(section)}"
+    for loss in (alone or section).main_bricks:
+        if loss.name in _OF_COMPILERS and loss.time_ns > _NOTABLE * (alone or section).time_ns:
+            yield f"{loss.name} {_OF_COMPILERS[loss.name]}."
     if alone and Sample(steps).is_first_only:
         yield (
             "Only the first step was detailed. It may be a cold one, "

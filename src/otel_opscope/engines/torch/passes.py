@@ -148,6 +148,7 @@ class Pass:
             outer.has_cost = False
         self.step = step
         _running.set(self)
+        step.scope.engine = step.scope.engine or "torch"
         if compiled:
             instrumented.compiled_on, step.scope.is_compiled = threading.get_ident(), True
         if not on_host and (model := instrumented.model()) is not None:
@@ -230,8 +231,8 @@ class Pass:
         self._whole = self._compiled_call = None
         if not (call and graphs and step):
             return False
+        self.instrumented.compiled_code.note_look(self.kind, saw_kernels=bool(graphs.kernels))
         if graphs.kernels:
-            self.instrumented.compiled_code.blind[self.kind] = 0
             call._count_as(graphs.timer_of_rest(call) or call.timer)
         elif self._has_planned:
             call._count_as(None)

@@ -32,7 +32,9 @@ def diff_html(diff: Diff) -> str:
             _tag("h2", wording.headline(each)),
             _tag("p", f"Times are for a {each.unit}: {wording.sizes(each)}"),
         ]
-        lines += [_list(wording.differences(each)), *_table(each, diff.parts)]
+        lines.append(_list(wording.differences(each)))
+        for heading, changes in wording.tables(each, diff.parts):
+            lines += _table(each, heading, changes)
         lines += [_tag("p", note) for note in wording.notes(each)]
     return as_text([*lines, _tag("p", wording.LEGEND), "</main>", "</html>"])
 
@@ -46,20 +48,20 @@ def _list(differences: Iterable[str]) -> str:
     return items and f"<ul>{items}</ul>"
 
 
-def _table(comparison: Comparison, parts: str) -> list[str]:
+def _table(comparison: Comparison, heading: str, changes: tuple[Change, ...]) -> list[str]:
     whole = [comparison.whole] if comparison.whole else []
-    reach_ns = max(max(abs(x.ns), x.noise_ns or 0) for x in (*comparison.parts, *whole)) or 1
+    reach_ns = max(max(abs(x.ns), x.noise_ns or 0) for x in (*changes, *whole)) or 1
 
     def row(change: Change) -> str:
         name, *figures = wording.cells(change, comparison)
         cells = _tag("th", name) + "".join(_tag("td", figure) for figure in figures)
         return f'<tr class="{change.verdict}">{cells}<td>{_bar(change, reach_ns)}</td></tr>'
 
-    header = (parts.removesuffix("s"), *wording.COLUMNS, "change against noise")
+    header = (heading, *wording.COLUMNS, "change against noise")
     return [
-        f'<div class="scroll" role="region" aria-label="{parts}" tabindex="0"><table>',
+        f'<div class="scroll" role="region" aria-label="by {heading}" tabindex="0"><table>',
         f"<thead><tr>{''.join(_tag('th', name) for name in header)}</tr></thead>",
-        *("<tbody>", *map(row, comparison.parts), "</tbody>"),
+        *("<tbody>", *map(row, changes), "</tbody>"),
         *("<tfoot>", *map(row, whole), "</tfoot></table></div>"),
     ]
 

@@ -12,7 +12,7 @@ _TIMES = ("before", "after", "change", "load", "noise")
 _NO_SECTION: dict[str, Any] = {
     **dict.fromkeys(("summary", "unit", "before", "after", "verdict", "real_change_percent")),
     **dict.fromkeys(f"{name}_seconds" for name in _TIMES),
-    **{"bricks": [], "differences": [], "notes": []},
+    **{"bricks": [], "categories": [], "differences": [], "notes": []},
 }
 
 
@@ -59,6 +59,7 @@ def _section(comparison: Comparison) -> dict[str, Any]:
             }
             for part in comparison.parts
         ],
+        "categories": [{"name": x.name, **_figures(x)} for x in comparison.categories],
         "differences": list(wording.differences(comparison)),
         "notes": list(wording.notes(comparison)),
     }
@@ -77,6 +78,7 @@ def _figures(change: Change) -> dict[str, Any]:
 
 def _side(side: Side) -> dict[str, Any]:
     counts = {key: getattr(side, key) for key in ("model", "step", "steps", "detailed", "tokens")}
+    counts["engine"] = side.engine
     return {**counts, **vars(side.load), "set_aside_seconds": _seconds(side.set_aside_ns)}
 
 

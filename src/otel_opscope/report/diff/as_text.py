@@ -12,9 +12,11 @@ def diff_text(diff: Diff) -> str:
     lines += ["", *map(wording.headline, diff.comparisons)]
     lines += [f"Also differs: {each}" for each in diff.differences]
     for each in diff.comparisons:
-        header = (diff.parts.removesuffix("s"), *wording.COLUMNS)
-        rows = [wording.cells(row, each) for row in (*each.parts, each.whole) if row]
         lines += ["", f"== {wording.title(each)}, a {each.unit}: {wording.sizes(each)}"]
         lines += [f"Also differs: {difference}" for difference in wording.differences(each)]
-        lines += [*table(header, rows, left=(0, len(header) - 1)), *wording.notes(each)]
+        for heading, changes in wording.tables(each, diff.parts):
+            rows = [wording.cells(row, each) for row in (*changes, each.whole) if row]
+            lines += table((heading, *wording.COLUMNS), rows, left=(0, len(wording.COLUMNS)))
+            lines += [""] * (changes is not each.parts)
+        lines += wording.notes(each)
     return as_text(map(printable, [*lines, "", wording.LEGEND]))

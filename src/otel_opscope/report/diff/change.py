@@ -102,6 +102,7 @@ class Side:
     load: StepLoad
     set_aside_ns: float
     """The slowest step's extra time, which is in none of the figures."""
+    engine: str | None = None
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,14 @@ class Comparison:
     whole: Change | None
     """None where the parts hold one another, as a function holds its callees."""
     notes: tuple[str, ...]
+    categories: tuple[Change, ...] = ()
+    """The sums of the parts, where they have a total."""
+
+    @property
+    def engines(self) -> tuple[str, str] | None:
+        """The two, if they are known to differ."""
+        before, after = self.before.engine, self.after.engine
+        return (before, after) if before and after and before != after else None
 
     @property
     def base_ns(self) -> float:

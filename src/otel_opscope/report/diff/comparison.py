@@ -1,6 +1,6 @@
 """Compares two runs of one kind of step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import fsum, isclose, log
 from statistics import median_high, median_low
@@ -18,7 +18,15 @@ from otel_opscope.report.diff.change import (
 )
 from otel_opscope.report.diff.noise import drift, noise_ns
 from otel_opscope.report.diff.pairs import Run
-from otel_opscope.report.diff.parts import REST, PartTime, brick_parts, step_part, with_rest
+from otel_opscope.report.diff.parts import (
+    REST,
+    PartTime,
+    brick_parts,
+    by_category,
+    lined_up,
+    step_part,
+    with_rest,
+)
 from otel_opscope.report.diff.warm_up import has_cold_step, warmed
 
 Runs = tuple[Run, Run]
@@ -36,6 +44,9 @@ def compare_runs(measured: Runs, lone_steps_are_cold: bool) -> Comparison:
     unit, counts = _units(runs)
     notes: list[str] = []
     olds, news = _bricks(runs, counts, notes)
+    before, after = map(_side, measured, runs)
+    if before.engine != after.engine:
+        notes += [*lined_up(olds, news), *_on_lone_bricks(olds, news)]
     steps = [step_part(run, count) for run, count in zip(runs, counts, strict=True)]
     of_bricks, of_steps = _drift(olds.values(), news.values()), _drift(steps[:1], steps[1:])
     overrun = all(
@@ -55,14 +66,12 @@ def compare_runs(measured: Runs, lone_steps_are_cold: bool) -> Comparison:
         if unit != "run":
             notes.append("The parts take longer than their steps, so the whole is their sum.")
 
-    before, after = map(_side, measured, runs)
     lone = lone_steps_are_cold and 1 in (before.steps, after.steps)
     if lone:
         notes.append("A single step may be a cold one, so its change is not judged.")
     drifts = [each for each in (of_bricks, of_steps) if each is not None] or [0]
     judge = _Judge(before.load, after.load, unit, drifts[0], min(drifts), judged=not lone)
-    changes = [judge.part(name, olds.get(name), news.get(name)) for name in {**olds, **news}]
-    changes.sort(key=lambda change: (-change.ns, change.name))
+    changes = judge.parts(olds, news)
     nested = any(change.category == INCLUSIVE_CATEGORY for change in changes)
     whole = None if nested else judge.whole(changes, steps)
     if whole and (ours_ns := max(map(_recording_ns, runs, counts))):
@@ -71,7 +80,15 @@ def compare_runs(measured: Runs, lone_steps_are_cold: bool) -> Comparison:
             replace(x, noise_ns=(x.noise_ns or 0) + ours_ns) if x is whole or x.name == REST else x
             for x in (*changes, whole)
         )
-    return Comparison(before, after, unit, tuple(changes), whole, tuple(notes))
+    categories = judge.parts(by_category(olds), by_category(news)) if whole else []
+    return Comparison(before, after, unit, (*changes,), whole, (*notes,), (*categories,))
+
+
+def _on_lone_bricks(olds: Parts, news: Parts) -> Iterator[str]:
+    sides = {"before": olds.keys() - news, "after": news.keys() - olds}
+    said = [f"Only {when}: {', '.join(sorted(names))}." for when, names in sides.items() if names]
+    if said:
+        yield f"{' '.join(said)} The other engine may do such a brick's work inside another."
 
 
 def _recording_ns(run: Run, units: float) -> float:
@@ -148,6 +165,7 @@ def _side(measured: Run, run: Run) -> Side:
         section.tokens or None,
         load_of(section),
         measured.section.time_ns - section.time_ns,
+        steps.engine + ".compile" * steps.compiled if steps and steps.engine else None,
     )
 
 
@@ -159,6 +177,11 @@ class _Judge:
     part_drift: float
     whole_drift: float
     judged: bool
+
+    def parts(self, olds: Parts, news: Parts) -> list[Change]:
+        """The worst first."""
+        changes = (self.part(name, olds.get(name), news.get(name)) for name in {**olds, **news})
+        return sorted(changes, key=lambda change: (-change.ns, change.name))
 
     def part(self, name: str, old: PartTime | None, new: PartTime | None) -> Change:
         old, new = old or _ABSENT, new or _ABSENT

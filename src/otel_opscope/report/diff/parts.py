@@ -1,7 +1,9 @@
 """One run's time for each token or step, divided into parts that add up to it."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from otel_opscope.data.rows import BrickRow, combine, merge_rows
 from otel_opscope.report.diff.noise import Scatter, scatter_of, scatter_of_steps
@@ -11,6 +13,12 @@ from otel_opscope.report.losses import GAP, Loss
 REST = "(rest of the step)"
 # Below this share of the step, what is left over is rounding.
 _ROUNDING = 1e-9
+# A brick of some engines, and those that others have in its place.
+_FUSED = {
+    "GateUpProjection": ("GateProjection", "UpProjection"),
+    "FusedAttention": ("AttentionScore", "AttentionSoftmax", "AttentionOutput"),
+    "MultiheadAttention": ("QkvProjection", "FusedAttention", "OutputProjection"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,36 @@ def brick_parts(run: Run, clock: str, units: float) -> dict[str, PartTime]:
         replace(row, category="", device="", dtype="") for row in run.rows if row.clock == clock
     )
     return {row.name: _part(named[row.name], units, _scatter(row, run)) for row in rows}
+
+
+def lined_up(olds: dict[str, PartTime], news: dict[str, PartTime]) -> Iterator[str]:
+    """Joins the bricks that one run has fused and the other has not, and says which."""
+    for whole, members in _FUSED.items():
+        found = [[name for name in (whole, *members) if name in side] for side in (olds, news)]
+        if all(found) and found[0] != found[1] and (whole in olds or whole in news):
+            for side, names in zip((olds, news), found, strict=True):
+                side[whole] = summed([side.pop(name) for name in names])
+            joined = (name for name in members if name in (*found[0], *found[1]))
+            yield f"{whole} includes {', '.join(joined)}, so that both runs hold the same work."
+
+
+def summed(parts: list[PartTime]) -> PartTime:
+    """A sum is known only if all its terms are. It is taken to vary as its largest does."""
+
+    def of(field: str) -> float | None:
+        terms = [getattr(part, field) for part in parts]
+        return None if None in terms else sum(terms)
+
+    sums: dict[str, Any] = {name: of(name) for name in ("ns", "floor_ns", "flops", "bytes")}
+    return replace(max(parts, key=lambda part: part.ns), **sums)
+
+
+def by_category(parts: dict[str, PartTime]) -> dict[str, PartTime]:
+    """What is no brick, such as the rest of the step, stays by itself."""
+    found: dict[str, list[PartTime]] = defaultdict(list)
+    for name, part in parts.items():
+        found[part.category or name].append(part)
+    return {name: summed(each) for name, each in found.items()}
 
 
 def step_part(run: Run, units: float) -> PartTime:

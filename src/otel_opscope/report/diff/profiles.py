@@ -9,7 +9,8 @@ from otel_opscope.report.cause.verdict import Cause, find_cause
 from otel_opscope.report.diff.change import Comparison
 from otel_opscope.report.diff.comparison import compare_runs
 from otel_opscope.report.diff.pairs import Run, paired, runs, shared_parts
-from otel_opscope.report.layout import scaled
+from otel_opscope.report.diff.warm_up import without_compiling
+from otel_opscope.report.layout import duration, scaled
 
 _CIRCUMSTANCES: dict[str, Callable[[Aggregates], Iterable[str]]] = {
     "device": lambda profile: [x.name for x in profile.peaks] or [x.device for x in profile.bricks],
@@ -53,7 +54,12 @@ def compare_saves(before: Aggregates, after: Aggregates, sources: tuple[str, str
                     "so only what came after that one is compared with it."
                 )
                 return replace(compare(sides[0], sides[1], sources), remark=remark)
-    return compare(before, after, sources)
+    (before, was_ns), (after, now_ns) = without_compiling(before), without_compiling(after)
+    diff = compare(before, after, sources)
+    if was_ns or now_ns:
+        remark = f"Left out, the time spent compiling: {duration(was_ns)} before, "
+        return replace(diff, remark=f"{remark}{duration(now_ns)} after.")
+    return diff
 
 
 def compare(
@@ -79,6 +85,11 @@ def compare(
             differences.append(f"only {when}, so not compared: {_listed(alone)}")
     compared = sorted(zip(pairs, comparisons, strict=True), key=lambda each: _importance(each[1]))
     cause = find_cause(before, after, compared, parts == "bricks", model)
+    engines = next((x.engines for x in comparisons if x.after.model == cause.model), None)
+    if engines and cause.kind in ("brick", "all_bricks", "unknown"):
+        # Engines divide the work differently, so no one brick has "got slower".
+        reason = f" on another engine ({engines[0]} before, {engines[1]} after); see the categories"
+        cause = Cause("unknown", cause.finding, reason, model=cause.model, slower=cause.slower)
     return Diff(sources, parts, tuple(each for _, each in compared), tuple(differences), cause)
 
 

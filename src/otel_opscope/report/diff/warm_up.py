@@ -6,6 +6,7 @@ from math import sqrt
 from otel_opscope.data.distribution import Distribution, Spread, bound_seconds
 from otel_opscope.data.profile import Aggregates
 from otel_opscope.data.rows import BrickRow, StepRow
+from otel_opscope.data.vocabulary import COMPILING_BRICK
 from otel_opscope.report.diff.pairs import Run, runs
 
 _COLD_FACTOR, _LEAST_STEPS = 2, 5
@@ -48,6 +49,29 @@ def warmed(run: Run) -> Run:
         gap_ns, wall_ns = max(0, steps.gap_ns - idle_ns), max(0, steps.gpu_wall_ns - extra_ns)
         steps = replace(steps, gap_ns=gap_ns, gpu_wall_ns=wall_ns)
     return runs(Aggregates(steps=(steps,), bricks=rows), "bricks")[0]
+
+
+def without_compiling(profile: Aggregates) -> tuple[Aggregates, int]:
+    """And how long that took. Where a step that compiled stands for others, it stays in."""
+    rows = {row.labels: row for row in profile.steps}
+    bricks, left_out_ns = [], 0
+    for brick in profile.bricks:
+        steps = rows.get((brick.model, brick.step))
+        is_exact = brick.name == COMPILING_BRICK and 0 < brick.count == brick.samples
+        if not (is_exact and steps and brick.total_ns < steps.total_ns):
+            bricks.append(brick)
+            continue
+        slow = max(1, brick.spread.steps)
+        durations, left_out_ns = steps.duration, left_out_ns + brick.total_ns
+        for _ in range(slow):
+            durations = _without_slowest(durations, brick.total_ns // slow)
+        rows[steps.labels] = replace(
+            steps,
+            duration=durations,
+            represented_ns=max(0, steps.represented_ns - brick.total_ns),
+            first_ns=max(0, steps.first_ns - brick.first.total_ns),
+        )
+    return replace(profile, steps=(*rows.values(),), bricks=(*bricks,)), left_out_ns
 
 
 def _extra_ns(steps: StepRow) -> int:

@@ -71,6 +71,13 @@ def sizes(comparison: Comparison) -> str:
     return f"{_size(comparison.before)} before, {_size(comparison.after)} after"
 
 
+def tables(comparison: Comparison, parts: str) -> Iterator[tuple[str, tuple[Change, ...]]]:
+    """Each one's first heading, and its rows. Across engines, categories are the fairer test."""
+    if comparison.engines and len(comparison.categories) > 1:
+        yield "category", comparison.categories
+    yield parts.removesuffix("s"), comparison.parts
+
+
 def cells(change: Change, comparison: Comparison) -> tuple[str, ...]:
     return (
         change.name,
@@ -104,6 +111,8 @@ def differences(comparison: Comparison) -> Iterator[str]:
     for what, old, new in (("model", before.model, after.model), ("step", before.step, after.step)):
         if old != new:
             yield f"{what}: {old or 'unnamed'} before, {new or 'unnamed'} after"
+    if engines := comparison.engines:
+        yield f"engine: {engines[0]} before, {engines[1]} after"
     for field, what in _LOADS.items():
         was, now = getattr(before.load, field), getattr(after.load, field)
         if was and now and abs(now / was - 1) > _LIKE_LOAD:

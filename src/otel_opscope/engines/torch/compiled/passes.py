@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import nn
 
+from otel_opscope.data.vocabulary import COMPILING_BRICK
 from otel_opscope.engines.interface import (
     Call,
     Patch,
@@ -39,7 +40,7 @@ from otel_opscope.engines.torch.eager.functions import Shared
 from otel_opscope.engines.torch.eager.layers import WRAPPERS, Role
 from otel_opscope.ops.table import UNNAMED
 
-BREAKS, COMPILING = "GraphBreaks", "Compilation"
+BREAKS = "GraphBreaks"
 _INDUCTOR = "torch._inductor.output_code"
 
 _listening: ContextVar["CompiledPass | None"] = ContextVar("opscope_graphs", default=None)
@@ -52,13 +53,16 @@ class CompiledCode:
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
         self._layers: Layers | None = None
-        self.blind = Counter[str]()
-        """For each kind of step, how many due ones in a row have shown no kernel."""
+        self._misses, self._to_skip = Counter[str](), Counter[str]()
+
+    def note_look(self, kind: str, *, saw_kernels: bool) -> None:
+        """A kind of step that goes on showing nothing is tried ever more rarely."""
+        self._misses[kind] = 0 if saw_kernels else self._misses[kind] + 1
+        self._to_skip[kind] = 4 ** self._misses[kind] // 16
 
     def is_worth_a_look(self, kind: str) -> bool:
-        """Code that has shown nothing is tried ever more rarely."""
-        self.blind[kind] += 1
-        return self.blind[kind].bit_count() == 1
+        self._to_skip[kind] -= 1
+        return self._to_skip[kind] < 0
 
     def kernels(self) -> Kernels | None:
         addresses = self._layers and self._layers.by_address()
@@ -109,11 +113,15 @@ class CompiledPass:
         self.is_whole &= brick == WRAPPERS
         if brick == UNNAMED:
             return None
-        return _timer(brick if self._compilations == before else COMPILING, path)
+        return _timer(brick if self._compilations == before else COMPILING_BRICK, path)
 
     def _probed(self, graph: Any) -> Callable[..., Any] | None:
         start_ns, around = now(), innermost_brick()
         if around is None or around.weight <= 0 or open_step() is not self._step:
+            return None
+        self._step.scope.is_compiled = True
+        if around.weight > 1 and not self.kernels and compilations() != self._compilations:
+            self.is_whole = False  # a step that has compiled cannot stand for others
             return None
         if id(graph) not in _stand_ins:
             _stand_ins[id(graph)] = None  # also if the next line fails
