@@ -290,7 +290,7 @@ class Pass:
             self._ops, plan = None, self.instrumented.probes.plan
             if plan and error is None and not (ops.were_any or ops.is_cut_short):
                 plan.quiet_kinds.add(self.kind)
-        self.ended = True
+        self.ended, self.graphs = True, None
         if step and self.owns_step:
             accepted, rejected = self.drafts
             step.end(
@@ -305,11 +305,10 @@ class Pass:
         work, shapes = (self.work, self.shapes) if has_cost else (None, None)
         is_whole = self._first_call is not None and has_cost and not step.omitted
         if (graphs := self.graphs) and (graphs.kernels or not graphs.is_whole):
-            kernels, self.graphs = graphs.kernels, None
             # Fused kernels' costs are too unlike those of layers to check them.
             is_whole &= graphs.is_whole and not learner.knows_layers
-            if kernels and kernels.are_all_costed and graphs.is_whole and self._first_call is None:
-                learner.learn_shapes(shapes, kernels.flops, kernels.bytes)
+            if graphs.is_whole and self._first_call is None and not step.omitted:
+                learner.learn_from_kernels(shapes, (step.calls or [])[graphs.first_call :])
         if is_whole and learner.wants_check(self._ops, shapes):
             start_ns, named = now(), learner.no_formula
             learner.check((step.calls or [])[self._first_call :], self._ops, work, shapes)

@@ -105,6 +105,12 @@ class Side:
     engine: str | None = None
 
 
+def other_engines(before: Side, after: Side) -> tuple[str, str] | None:
+    """The two, if they are known to differ."""
+    old, new = before.engine, after.engine
+    return (old, new) if old and new and old != new else None
+
+
 @dataclass(frozen=True)
 class Comparison:
     """How one kind of step changed between two runs, part by part."""
@@ -122,9 +128,7 @@ class Comparison:
 
     @property
     def engines(self) -> tuple[str, str] | None:
-        """The two, if they are known to differ."""
-        before, after = self.before.engine, self.after.engine
-        return (before, after) if before and after and before != after else None
+        return other_engines(self.before, self.after)
 
     @property
     def base_ns(self) -> float:

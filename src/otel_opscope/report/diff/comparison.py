@@ -15,6 +15,7 @@ from otel_opscope.report.diff.change import (
     Unit,
     load_factors,
     load_of,
+    other_engines,
 )
 from otel_opscope.report.diff.noise import drift, noise_ns
 from otel_opscope.report.diff.pairs import Run
@@ -45,9 +46,10 @@ def compare_runs(measured: Runs, lone_steps_are_cold: bool) -> Comparison:
     notes: list[str] = []
     olds, news = _bricks(runs, counts, notes)
     before, after = map(_side, measured, runs)
-    if before.engine != after.engine:
+    if across := other_engines(before, after) is not None:
         notes += [*lined_up(olds, news), *_on_lone_bricks(olds, news)]
-    steps = [step_part(run, count) for run, count in zip(runs, counts, strict=True)]
+    # Detailing a step costs each engine a different amount.
+    steps = [step_part(*each, less_ours=across) for each in zip(runs, counts, strict=True)]
     of_bricks, of_steps = _drift(olds.values(), news.values()), _drift(steps[:1], steps[1:])
     overrun = all(
         _total_ns(parts) > _OVERRUN * step.ns

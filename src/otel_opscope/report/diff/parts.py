@@ -71,10 +71,11 @@ def by_category(parts: dict[str, PartTime]) -> dict[str, PartTime]:
     return {name: summed(each) for name, each in found.items()}
 
 
-def step_part(run: Run, units: float) -> PartTime:
+def step_part(run: Run, units: float, *, less_ours: bool) -> PartTime:
     steps = run.section.steps
+    ours_ns = min(steps.detailing_ns, run.section.time_ns) if steps and less_ours else 0
     scatter = scatter_of(steps.duration) if steps else None
-    return PartTime(ns=run.section.time_ns / units, scatter=scatter)
+    return PartTime(ns=(run.section.time_ns - ours_ns) / units, scatter=scatter)
 
 
 def with_rest(

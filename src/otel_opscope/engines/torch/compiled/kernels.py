@@ -1,15 +1,16 @@
 """Names and costs each kernel that generated code has just called."""
 
 import re
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from otel_opscope.data.vocabulary import identify_brick
-from otel_opscope.engines.interface import Timer
+from otel_opscope.engines.interface import Timer, guarded
 from otel_opscope.engines.torch.compiled.fused import FusedKernel
 from otel_opscope.engines.torch.compiled.weights import Layer, Layers, address_of, take_by_widths
 from otel_opscope.engines.torch.eager.aten_costs import ATEN_OPS, Kind
@@ -30,8 +31,11 @@ _PACKED = re.compile(
 )
 _SOURCES, _WEIGHTS = ("X", "x", "qx", "self"), ("ORI_W", "W", "w", "qw", "mat2")
 _TAGS = {"pointwise": "Elementwise", "reduction": "Reduction"}
-_MAX_REMEMBERED = 1024
-_remembered: dict[object, tuple[Cost | None, object]] = {}
+_MAX_REMEMBERED, _MAX_TAPES, _SMALL_MASK = 1024, 256, 2**18
+_NO_TAPE: Iterator[Timer | None] = iter(())
+_Costed = tuple[Cost | None, object]
+"""With the dtype that it computes in."""
+_remembered: dict[object, _Costed] = {}
 
 
 class Operation:
@@ -51,8 +55,8 @@ class Operation:
         elif self.aten and self.aten.kind is not Kind.INDEXING:
             self.role = Role(self.aten.brick)
         self.is_product = self.role.brick in ("Linear", "MatMul", "Conv", "MoeExperts")
-        # The cost of these depends on their values.
         self.by_shapes = not self.is_attention and self.role.brick != "MoeExperts"
+        self.by_shapes &= "layer_name" not in self.defaults
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """All its arguments, in order."""
@@ -62,18 +66,71 @@ class Operation:
 operation_of = lru_cache(maxsize=1024)(Operation)
 
 
+class _Tape(NamedTuple):
+    """What one run of a graph gave, and will give again for the same weights and sizes."""
+
+    timers: list[Timer | None]
+    """One for each kernel. None where the cost depends on values."""
+    in_attention: bool
+    unused: list[Layer]
+
+
 class Kernels:
-    """Those of one pass, in the order that they ran. Each method gives the timer for one call."""
+    """Those of one pass, in the order that they ran.
 
-    def __init__(self, layers: Layers, addresses: tuple[dict[int, Layer], ...]) -> None:
-        self._layers, (self._small, self._products) = layers, addresses
+    The kernels leave our code and data out of the caches, so that naming one takes some 20 µs.
+    A graph is therefore named once, and its later runs read a tape.
+    """
+
+    def __init__(self, layers: Layers) -> None:
+        self._layers = layers
         self._attention = AttentionCosts(layers.groups_by_width)
-        self._unused = list(layers.linear)
-        self._in_attention = False
-        self.flops = self.bytes = 0
-        self.are_all_costed = True
+        self._unused, self._in_attention = list(layers.linear), False
+        self._playing: Iterator[Timer | None] = _NO_TAPE
+        self._recording: list[Timer | None] = []
+        self._is_by_shapes = True
+        self._last_attention: tuple[object, Any, Any] = None, None, None
 
-    def fused(self, kernel: FusedKernel, args: Any, kwargs: object, result: object) -> Timer:
+    def run_graph(self, graph: object, code: Callable[..., Any], inputs: list[Any]) -> Any:
+        """`graph` is None if its kernels or their shapes depend on values."""
+        key, tapes = None, self._layers.tapes
+        with guarded:
+            given = [x if type(x) is int else type(x) is Parameter and id(x) for x in inputs]
+            key = graph and (graph, self._in_attention, len(self._unused), *given)
+        outer, tape = (self._playing, self._recording), tapes.get(key)
+        self._playing, self._recording = iter(tape.timers) if tape else _NO_TAPE, []
+        try:
+            result = code(inputs)
+            if tape:
+                self._in_attention, self._unused = tape.in_attention, list(tape.unused)
+            elif key:
+                if len(tapes) >= _MAX_TAPES:
+                    tapes.clear()
+                tapes[key] = _Tape(self._recording, self._in_attention, list(self._unused))
+            return result
+        finally:
+            self._playing, self._recording = outer
+
+    def timer(self, kernel: Any, args: Any, kwargs: Any, result: Any) -> Timer:
+        """For the call that has just returned. `kernel` is fused, or is an op and its layer."""
+        if found := next(self._playing, None):
+            return found
+        self._recording.append(None)  # so that a fault leaves the others in their places
+        self._is_by_shapes = True
+        is_fused = type(kernel) is FusedKernel
+        found = self._fused(kernel, args) if is_fused else self._op(kernel, args, kwargs, result)
+        self._recording[-1] = found if self._is_by_shapes else None
+        return found
+
+    @cached_property
+    def _small(self) -> dict[int, Layer]:
+        return self._layers.by_address(products=False)
+
+    @cached_property
+    def _products(self) -> dict[int, Layer]:
+        return self._layers.by_address(products=True)
+
+    def _fused(self, kernel: FusedKernel, args: Any) -> Timer:
         role, path = Role(kernel.brick(in_attention=self._in_attention)), None
         if kernel.widths:
             role, path, *_ = self._product(args, kernel.widths, kernel.is_batched)
@@ -91,12 +148,13 @@ class Kernels:
             known = _remember(key, cost, next(floats, torch.float32))
         return self._timer(role, path, *known)
 
-    def op(self, subject: tuple[Operation, Layer], args: Any, kwargs: Any, result: Any) -> Timer:
+    def _op(self, subject: tuple[Operation, Layer], args: Any, kwargs: Any, result: Any) -> Timer:
         """The layer is as far as it is known before the op's arguments are."""
         op, (role, path, *_) = subject
         out = next(tensors_in((result, kwargs, args)), None)
         if out is None or not out.is_cpu:
             return self._timer(role, path, None, None)
+        self._is_by_shapes = op.by_shapes
         if "layer_name" in op.defaults:
             given = op.named(args, kwargs)
             name = getattr(given["layer_name"], "value", given["layer_name"])  # vLLM wraps the text
@@ -105,8 +163,12 @@ class Kernels:
                 found = cost_of(layer.module(), (*given.values(),), None, None)
                 return self._timer(layer.role, layer.path, found, next(tensors_in(args), out).dtype)
         key = op, *map(_shape_of, (*args, *kwargs.values(), out))
-        if (known := _remembered.get(key)) is None:
-            known = self._cost(op, op.named(args, kwargs), out)
+        if op.is_attention:
+            known = self._attention_cost(key, op.named(args, kwargs), out)
+        elif remembered := _remembered.get(key):
+            known = remembered
+        else:
+            known = _op_cost(op, op.named(args, kwargs), out, self._attention)
             if op.by_shapes:
                 _remember(key, *known)
         cost, dtype = known
@@ -131,41 +193,23 @@ class Kernels:
         found = take_by_widths(self._unused, *widths) if widths else None
         return found or Layer(Role("Linear"), None)
 
-    def _cost(
-        self, op: Operation, given: dict[str, Any], out: Tensor
-    ) -> tuple[Cost | None, object]:
-        values, dtype = (*given.values(),), out.dtype
-        found: object
-        if op.is_attention:
-            self._attention.forget_mask()  # Inductor reuses a buffer for other values
-            found = self._attention.cost("sdpa", None, (), given, out)
-        elif op.is_packed:
-            source = next(given[name] for name in _SOURCES if name in given)
-            found = _packed_cost(op, given, source, out)
-            dtype = source.dtype if source.is_floating_point() else torch.int8
-        elif op.aten:
-            found = op.aten.cost(self._attention, values, out)
-            dtype = torch.int8 if op.name == "aten::_int_mm" else dtype
-        else:
-            rule = op_rule(op.name)
-            found = rule.cost(rule.bind(describe([*values])))
-        if found is None and op.touches_all:
-            operands = [describe(each) for each in (*tensors_in(values), out)]
-            if all(isinstance(each, Operand) for each in operands):
-                found = Cost(None, sum(each.stored_bytes for each in operands))
-        return found if isinstance(found, Cost) else None, dtype
+    def _attention_cost(self, key: object, given: dict[str, Any], out: Tensor) -> _Costed:
+        """Each layer may have its own copy of a mask, in a buffer that is later used for others."""
+        mask, (last_key, last_mask, cost) = given["attn_mask"], self._last_attention
+        if key != last_key or not (mask is None or mask.equal(last_mask)):
+            self._attention.forget_mask()
+            cost = self._attention.cost("sdpa", None, (), given, out)
+            if mask is None or mask.numel() <= _SMALL_MASK:
+                self._last_attention = key, None if mask is None else mask.clone(), cost
+        return cost, out.dtype
 
     def _timer(self, role: Role, path: str | None, cost: object, dtype: object) -> Timer:
         if role.brick in _BEFORE_OUTPUT or role.brick.endswith(("Projection", "Linear", "Conv")):
             self._in_attention = role.brick in _BEFORE_OUTPUT
-        if isinstance(cost, Cost):
-            self.flops, self.bytes = self.flops + (cost.flops or 0), self.bytes + cost.bytes
-        else:
-            self.are_all_costed = False
         return host_timer(role, path, dtype, cost)
 
 
-def _remember(key: object, cost: Cost | None, dtype: object) -> tuple[Cost | None, object]:
+def _remember(key: object, cost: Cost | None, dtype: object) -> _Costed:
     if len(_remembered) >= _MAX_REMEMBERED:
         _remembered.clear()
     return _remembered.setdefault(key, (cost, dtype))
@@ -183,6 +227,28 @@ def _operand(value: Any) -> Any:
     """oneDNN's own layout has no strides."""
     is_opaque = isinstance(value, Tensor) and value.is_mkldnn
     return like(value, *value.shape) if is_opaque else describe(value)
+
+
+def _op_cost(
+    op: Operation, given: dict[str, Any], out: Tensor, attention: AttentionCosts
+) -> _Costed:
+    values, dtype = (*given.values(),), out.dtype
+    found: object
+    if op.is_packed:
+        source = next(given[name] for name in _SOURCES if name in given)
+        found = _packed_cost(op, given, source, out)
+        dtype = source.dtype if source.is_floating_point() else torch.int8
+    elif op.aten:
+        found = op.aten.cost(attention, values, out)
+        dtype = torch.int8 if op.name == "aten::_int_mm" else dtype
+    else:
+        rule = op_rule(op.name)
+        found = rule.cost(rule.bind(describe([*values])))
+    if found is None and op.touches_all:
+        operands = [describe(each) for each in (*tensors_in(values), out)]
+        if all(isinstance(each, Operand) for each in operands):
+            found = Cost(None, sum(each.stored_bytes for each in operands))
+    return found if isinstance(found, Cost) else None, dtype
 
 
 def _packed_cost(op: Operation, given: dict[str, Any], source: Tensor, out: Tensor) -> object:

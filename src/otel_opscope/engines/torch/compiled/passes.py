@@ -65,11 +65,9 @@ class CompiledCode:
         return self._to_skip[kind] < 0
 
     def kernels(self) -> Kernels | None:
-        addresses = self._layers and self._layers.by_address()
-        if addresses is None and (model := self._model()) is not None:
+        if (not self._layers or self._layers.is_stale) and (model := self._model()) is not None:
             self._layers = Layers(model)
-            addresses = self._layers.by_address()
-        return Kernels(self._layers, addresses) if self._layers and addresses else None
+        return Kernels(self._layers) if self._layers else None
 
 
 class CompiledPass:
@@ -86,6 +84,7 @@ class CompiledPass:
         """With `is_compiled`, Inductor is imported now, as the first call would have it later."""
         self._expects_inductor = is_compiled and "torch._dynamo" in sys.modules
         self._step, self._code, self._compilations = step, code, compilations()
+        self.first_call = len(step.calls or ())
         self._rests: dict[Call | None, str] = {}
         """For a call that graphs have run in, what the rest of its time is."""
 
@@ -127,18 +126,16 @@ class CompiledPass:
             _stand_ins[id(graph)] = None  # also if the next line fails
             weakref.finalize(graph, _stand_ins.pop, id(graph), None).atexit = False
             _stand_ins[id(graph)] = _stand_in_for(graph)
-        probed = None
-        if stand_in := _stand_ins[id(graph)]:
-            probed = Probe(_timer(WRAPPERS), stand_in.like(graph.current_callable), None, None)
-        if probed is None or self._rests.get(around) == UNNAMED:
-            self._rests[around] = UNNAMED
-        else:
-            self._rests[around] = BREAKS if around in self._rests or follows_break() else WRAPPERS
-        if probed is None:
+        earlier, self._rests[around] = self._rests.get(around), UNNAMED
+        if (stand_in := _stand_ins[id(graph)]) is None:
             self.is_whole = False
             return None
+        probed = Probe(_timer(WRAPPERS), stand_in.like(graph.current_callable), None, None)
+        if earlier != UNNAMED:
+            self._rests[around] = BREAKS if earlier or follows_break() else WRAPPERS
         self.expect_kernels(start_ns)
-        return partial(unheard, probed)
+        taped = stand_in if stand_in.is_regular else None
+        return partial(unheard, self.kernels.run_graph, taped, probed) if self.kernels else None
 
     def expect_kernels(self, since_ns: int) -> None:
         """All the time since then was ours, and no brick is to be blamed for it."""
@@ -200,17 +197,17 @@ def _probe(target: Callable[..., Any], kernel: Any) -> Callable[..., Any]:
     if isinstance(kernel, str):  # a helper of Inductor's that is no op
         return Probe(_timer(kernel), target, None, None)
     if isinstance(kernel, FusedKernel):
-        return Probe(_timer(UNNAMED), target, partial(_name, Kernels.fused), kernel)
+        return Probe(_timer(UNNAMED), target, _name, kernel)
     return _op_probe(target, op := operation_of(kernel), Layer(op.role, None))
 
 
 def _op_probe(target: Callable[..., Any], op: Operation, layer: Layer) -> Callable[..., Any]:
-    return Probe(_timer(UNNAMED), target, partial(_name, Kernels.op), (op, layer))
+    return Probe(_timer(UNNAMED), target, _name, (op, layer))
 
 
-def _name(method: Callable[..., Timer], *call: Any) -> Timer | None:
+def _name(*call: Any) -> Timer | None:
     listening = _listening.get()
-    return method(listening.kernels, *call) if listening and listening.kernels else None
+    return listening.kernels.timer(*call) if listening and listening.kernels else None
 
 
 class _Graph:

@@ -20,6 +20,7 @@ Probing = Callable[[Callable[..., Any], Any], Callable[..., Any]]
 """Makes the probe for a kernel, given what it is: a `FusedKernel`, or one of torch's overloads."""
 # Such an op would get a probe where it wants an op.
 _OP_AS_ARGUMENT = re.compile(r"[(,] ?torch\.ops\.[\w.]+[,)]")
+_IRREGULAR = re.compile(r"^def (true_graph|while_loop)|^ +u\d+ = ", re.M)
 _EXTERN_OPS = {"bias_addmm": "addmm", "mm_dtype": "mm", "bmm_dtype": "bmm", "addmm_dtype": "addmm"}
 
 
@@ -60,11 +61,13 @@ def _view_of(value: Any, probing: Probing) -> Any:
 
 
 class StandIn:
-    """For the `call` of one of Inductor's wrapper modules, or the `forward` of an FX graph."""
+    """For the `call` of one of Inductor's wrapper modules."""
 
     def __init__(self, names: Mapping[str, Any], source: str, probing: Probing) -> None:
         if _OP_AS_ARGUMENT.search(source):
             raise LookupError("it passes an op to another")
+        self.is_regular = not _IRREGULAR.search(source)
+        """Whether the sizes that it is given decide which kernels run, and on what shapes."""
         views = {name: _view_of(value, probing) for name, value in list(names.items())}
         self._probes: dict[str, Any] = {
             name: view for name, view in views.items() if type(view) is _View

@@ -41,10 +41,17 @@ class Layers:
         self.by_name: dict[tuple[str, str], Layer] = {}
         """By the `layer_name` that a custom op is given, and that op's brick."""
         self._weights: list[tuple[ref[Tensor], bool, Layer]] = []
+        self.tapes: dict[object, Any] = {}
+        """What `Kernels` has worked out from these layers."""
+        self._gone = gone = list[object]()
+
+        def held(weight: Tensor) -> ref[Tensor]:
+            return ref(weight, gone.append)
+
         for module, (path, role) in roles.found.items():
             bare = Layer(Role("Linear"), as_label(path, "module") or None)
             if not (role and role.op in _PRODUCTS):  # first, so that a layer that shares one wins
-                self._weights[:0] = ((ref(x), True, bare) for x in _held(module) if x.dim() > 1)
+                self._weights[:0] = ((held(x), True, bare) for x in _own(module) if x.dim() > 1)
             if role is None:
                 continue
             widths = product_widths(module) if role.op == LINEAR.op else None
@@ -54,19 +61,17 @@ class Layers:
                 self.by_name[module.layer_name, each.brick] = layer._replace(role=each)
             is_small = identify_brick(role.brick, role.category)[1] == "Norm"
             if is_small or role.op in _PRODUCTS or role.brick in ("RopeEmbedding", "Embedding"):
-                self._weights += ((ref(x), role.op in _PRODUCTS, layer) for x in _held(module))
+                self._weights += ((held(x), role.op in _PRODUCTS, layer) for x in _own(module))
 
-    def by_address(self) -> tuple[dict[int, Layer], dict[int, Layer]] | None:
-        """The layers that are no products, and those that are. None if a weight has been replaced.
+    @property
+    def is_stale(self) -> bool:
+        """Whether a weight has been replaced."""
+        return bool(self._gone)
 
-        A head may share its weight with an embedding. Addresses change when a model is converted.
-        """
-        found: tuple[dict[int, Layer], dict[int, Layer]] = {}, {}
-        for reference, is_product, layer in self._weights:
-            if (weight := reference()) is None:
-                return None
-            found[is_product][weight.data_ptr()] = layer
-        return found
+    def by_address(self, *, products: bool) -> dict[int, Layer]:
+        """Those two are apart, as a head may share an embedding's weight. Addresses can change."""
+        found = ((each(), layer) for each, kind, layer in self._weights if kind is products)
+        return {weight.data_ptr(): layer for weight, layer in found if weight is not None}
 
 
 def take_by_widths(unused: list[Layer], k: int, n: int) -> Layer | None:
@@ -93,5 +98,5 @@ def address_of(value: Any) -> int:
     return int(value.data_ptr()) if is_plain else 0
 
 
-def _held(module: nn.Module) -> Iterator[Tensor]:
+def _own(module: nn.Module) -> Iterator[Tensor]:
     return filter(address_of, chain(module.parameters(False), module.buffers(False)))

@@ -6,11 +6,12 @@ from weakref import ref
 import torch
 from torch import nn
 
+from otel_opscope.data.vocabulary import COMPILING_BRICK
 from otel_opscope.engines.interface import Call, StepCosts
 from otel_opscope.engines.torch.cuda.parts import as_run
 from otel_opscope.engines.torch.eager.costing import call_cost
 from otel_opscope.engines.torch.eager.inline_ops import InlineOps
-from otel_opscope.engines.torch.eager.layers import is_linear
+from otel_opscope.engines.torch.eager.layers import WRAPPERS, is_linear
 from otel_opscope.engines.torch.eager.operands import describe, narrow_dtype
 from otel_opscope.engines.torch.eager.probes import Plan
 from otel_opscope.engines.torch.eager.roles import Found, Roles
@@ -95,11 +96,15 @@ class CostLearner:
             self._shapes.learn(shapes, flops, moved)
             self.costs.set_table(self._shapes)
 
-    def learn_shapes(self, shapes: Shapes | None, flops: int, moved: int) -> None:
-        """From the kernels of a pass that was compiled whole."""
-        if shapes and moved and not self.knows_layers:
-            self.no_formula = frozenset()
-            self._shapes.learn(shapes, flops, moved)
+    def learn_from_kernels(self, shapes: Shapes | None, calls: Sequence[Call]) -> None:
+        """From the calls of a pass that was compiled whole."""
+        if self.knows_layers or not shapes:
+            return
+        kernels = [x for x in calls if x.timer.site.name not in (WRAPPERS, COMPILING_BRICK)]
+        self.no_formula = frozenset(x.timer.site.name for x in kernels if x.bytes is None)
+        if kernels and not self.no_formula:
+            flops = sum(each.flops or 0 for each in kernels)
+            self._shapes.learn(shapes, flops, sum(each.bytes or 0 for each in kernels))
             self.costs.set_table(self._shapes)
 
     def _withdraw_stack(self) -> None:

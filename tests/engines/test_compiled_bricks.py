@@ -1,0 +1,284 @@
+"""Bricks inside real Inductor graphs. Compiling is slow, so tests share a few small models."""
+
+import gc
+import shutil
+import threading
+import time
+import weakref
+
+import pytest
+import torch
+from profiled import products, profile_of, regions
+from tiny_models import (
+    HEAD_SIZE,
+    HEADS,
+    HIDDEN,
+    PRODUCTS,
+    WIDTH,
+    exactly,
+    ids,
+    step_counts,
+    tiny,
+)
+from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor import config
+from torch._inductor.output_code import CompiledFxGraph
+from torch.utils.flop_counter import FlopCounterMode
+
+import otel_opscope as opscope
+from otel_opscope.testing import capture
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+GRAPH_CALL = CompiledFxGraph.__call__
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _own_compilations():
+    torch._dynamo.reset()
+    with config.patch(compile_threads=1):
+        yield
+    torch._dynamo.reset()
+
+
+def generate(model):
+    return model.generate(ids(1, 4), cache_implementation="static", **exactly(3))
+
+
+@pytest.fixture(scope="module")
+def llama():
+    """Compiled and run before we attach."""
+    model = tiny(num_hidden_layers=1)
+    model.forward = torch.compile(model.forward, dynamic=False)
+    with torch.no_grad():
+        return model, generate(model)
+
+
+def test_generation_has_the_eager_models_products_and_compiles_nothing(llama):
+    (model, expected), eager = llama, tiny(num_hidden_layers=1)
+    with FlopCounterMode(display=False) as counter:
+        generate(eager)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        profile = profile_of(model, lambda: assert_equal(generate(model), expected))
+    assert step_counts(profile) == {"prefill": 1, "decode": 2}
+    assert products(profile) == products(profile_of(eager, lambda: generate(eager)))
+    assert products(profile).total() == counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    assert CompiledFxGraph.__call__ is GRAPH_CALL
+
+
+def assert_equal(found, expected):
+    assert torch.equal(found, expected)
+
+
+def test_fused_kernels_are_named_by_what_they_do(llama):
+    model = llama[0]
+    decoding = [
+        row for row in profile_of(model, lambda: generate(model)).bricks if row.step == "decode"
+    ]
+    calls = {row.name: row.count // 2 for row in decoding}
+    assert calls.items() >= {"RmsNorm": 3, "Activation": 1, "FusedAttention": 1}.items()
+    assert calls.keys() - PRODUCTS <= {
+        *("RmsNorm", "Activation", "FusedAttention", "RopeEmbedding", "KvCache", "AttentionGlue"),
+        *("Residual", "TensorGlue", "GuardsAndWrappers", "Sampling"),
+    }
+    assert {row.name for row in decoding if row.bytes is None} == {"GuardsAndWrappers"}
+
+
+def test_costs_follow_the_mask_and_leave_out_the_rest_of_a_table(live, llama):
+    generate(opscope.instrument(llama[0]))
+    found = regions()
+    opscope.uninstrument(llama[0])
+    # The cache has room for 6 keys. The two decodes see 5 and 6.
+    assert live.brick("FusedAttention", step="decode").flops == 4 * HEADS * HEAD_SIZE * (5 + 6)
+    # Gate and up are read, and one is written over.
+    assert found["Activation", None].bytes == 3 * WIDTH * 4
+    # The id, one row of the embedding, the weight, the result and the mean square.
+    assert found["RmsNorm", "model.layers.0.input_layernorm"].bytes == 8 + 3 * HIDDEN * 4 + 4
+    assert found["QkvProjection", "model.layers.0.self_attn.q_proj"].shape == "1x64x64"
+
+
+def test_another_thread_runs_the_graph_untimed_meanwhile(live):
+    inside, done = threading.Event(), threading.Event()
+
+    @torch.library.custom_op("tests::wait", mutates_args=())
+    def wait(x: torch.Tensor) -> torch.Tensor:
+        if is_armed and threading.current_thread() is threading.main_thread():
+            inside.set()
+            assert done.wait(30)
+        return x.clone()
+
+    wait.register_fake(torch.empty_like)
+
+    class Waiting(nn.Linear):
+        def forward(self, x):
+            return wait(super().forward(x))
+
+    def meanwhile():
+        inside.wait(30)
+        with torch.no_grad():
+            results.append(model.forward(x))
+        done.set()
+
+    model, x, results, is_armed = Waiting(8, 8), torch.ones(2, 8), [], False
+    model.forward = torch.compile(model.forward)
+    expected, is_armed = model(x), True
+    (other := threading.Thread(target=meanwhile)).start()
+    results.append(opscope.instrument(model)(x))
+    other.join()
+    assert [torch.equal(each, expected) for each in results] == [True, True]
+    assert live.brick("tests::wait").count == live.brick("Linear").count == 1
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 32), nn.Linear(32, 8)
+
+    def forward(self, x):
+        return self.down(self.up(x).relu())
+
+
+def block_flops(rows):
+    return {"UpProjection": rows * 32 * 17, "DownProjection": rows * 8 * 65}
+
+
+def test_dynamic_shapes_are_costed_for_each_size(live):
+    model = opscope.instrument(torch.compile(Block(), dynamic=True))
+    for rows in (3, 5, 3):
+        model(torch.ones(rows, 8))
+    assert products(live.profile) == block_flops(11)
+    assert live.brick("Activation").bytes == 2 * 11 * 32 * 4
+    assert live.brick("Compilation").count == 1
+
+
+def test_regions_that_share_a_graph_have_their_own_layers(live):
+    model, x = nn.Sequential(Block(), Block(), nn.LayerNorm(8)), torch.ones(3, 8)
+    for block in model[:2]:
+        block.compile(dynamic=True)
+    expected = model(x)
+    opscope.instrument(model)
+    for _ in range(2):
+        assert_equal(model(x), expected)
+        paths = {path for name, path in regions() if name in PRODUCTS | {"LayerNorm"}}
+        assert paths == {"0.up", "0.down", "1.up", "1.down", "2"}
+    assert products(live.profile) == block_flops(2 * 2 * 3)
+    assert "Block" not in {row.name for row in live.profile.bricks}
+
+
+def test_a_graph_from_the_cache_has_bricks_and_the_key_that_it_has_without_us(live):
+    torch.compile(Block(), dynamic=True)(torch.ones(3, 8))
+    torch._dynamo.reset_code(Block.forward.__code__)
+    counters.clear()
+    opscope.instrument(torch.compile(Block(), dynamic=True))(torch.ones(3, 8))
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1
+    assert counters["inductor"]["fxgraph_cache_miss"] == 0
+    assert products(live.profile) == block_flops(3)
+
+
+def test_a_compiled_model_is_freed(live):
+    model = opscope.instrument(Block())
+    torch.compile(model, dynamic=True)(torch.ones(3, 8))
+    weight = weakref.ref(model.up.weight)
+    del model
+    gc.collect()
+    assert live.brick("UpProjection").count == 1
+    assert weight() is None
+
+
+def test_a_step_that_compiles_never_stands_for_others():
+    class Late(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)
+
+    with capture(trace_every=2) as seen:
+        model = opscope.instrument(torch.compile(Late(8, 8), dynamic=False))
+        for rows in (2, 2, 2, 4):  # the last would count twice
+            model(torch.ones(rows, 8))
+    assert seen.brick("Compilation").count == 1
+    assert [(row.count, row.detailed) for row in seen.profile.steps] == [(4, 2)]
+
+
+def test_python_at_a_graph_break_is_not_blamed_on_the_guards(live):
+    pause = torch.compiler.disable(lambda: time.sleep(0.05))
+
+    class Broken(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            pause()
+            return x
+
+    model = torch.compile(Broken(8, 8))
+    model(torch.ones(2, 8))
+    opscope.instrument(model)(torch.ones(2, 8))
+    assert live.brick("GraphBreaks").total_ns >= 0.05e9
+    assert live.brick("Linear").flops == 2 * 8 * 17
+    assert "TORCH_LOGS=graph_breaks" in live.profile.report()
+
+
+def test_an_error_inside_a_graph_reaches_the_caller(live):
+    @torch.library.custom_op("tests::check", mutates_args=())
+    def check(x: torch.Tensor) -> torch.Tensor:
+        if x.isnan().any():
+            raise ValueError("not a number")
+        return x.clone()
+
+    check.register_fake(torch.empty_like)
+
+    class Checked(nn.Linear):
+        def forward(self, x):
+            return super().forward(check(x))
+
+    model = opscope.instrument(torch.compile(Checked(8, 8)))
+    with pytest.raises(ValueError, match="not a number"):
+        model(torch.full((2, 8), torch.nan))
+    assert CompiledFxGraph.__call__ is GRAPH_CALL
+    model(torch.ones(2, 8))
+    assert live.brick("Linear").flops == 2 * 8 * 17
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_frozen_weights_keep_their_bricks(live, dtype):
+    class GatedMLP(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up = nn.Linear(16, 32, False), nn.Linear(16, 32, False)
+            self.down = nn.Linear(32, 16, False)
+
+        def forward(self, x):
+            return self.down(self.gate(x) * self.up(x))
+
+    model, x = GatedMLP().to(dtype).eval(), torch.ones(4, 16, dtype=dtype)
+    with config.patch(freezing=True):
+        opscope.instrument(torch.compile(model))(x)
+    found, each = products(live.profile), 2 * 4 * 16 * 32
+    assert found.pop("DownProjection") == each
+    assert found in ({"GateUpProjection": 2 * each}, {"GateProjection": each, "UpProjection": each})
+
+
+@pytest.mark.parametrize("freezing", [False, True])
+def test_a_convolution_gives_its_steps_a_floor(live, freezing):
+    class Filter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(4, 8, 3, bias=False)
+
+        def forward(self, x):
+            return self.conv(x)
+
+    model = Filter().eval().to(memory_format=torch.channels_last)
+    images = torch.ones(2, 4, 6, 6).to(memory_format=torch.channels_last)
+    with config.patch(freezing=freezing):
+        opscope.instrument(torch.compile(model))(images)
+    assert live.brick("Conv").flops == live.profile.steps[0].flops == 2 * (2 * 8 * 4 * 4) * (4 * 9)
+    assert live.profile.steps[0].floor_ns
+
+
+def test_cpp_wrapper_keeps_steps_and_a_floor_and_the_report_says_why(live):
+    model = nn.Sequential(nn.Linear(8, 8))
+    compiled = opscope.instrument(torch.compile(model, options={"cpp_wrapper": True}))
+    for _ in range(3):
+        compiled(torch.ones(2, 8))
+    (steps,) = live.profile.steps
+    assert (steps.count, steps.detailed, steps.flops) == (3, 0, 3 * 2 * 8 * 17)
+    assert live.profile.bricks == ()
+    assert "cpp_wrapper" in live.profile.report()
