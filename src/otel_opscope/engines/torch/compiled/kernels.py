@@ -60,7 +60,8 @@ class Operation:
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """All its arguments, in order."""
-        return {**self.defaults, **dict(zip(self.defaults, args, strict=False)), **kwargs}
+        given = {**self.defaults, **dict(zip(self.defaults, args, strict=False)), **kwargs}
+        return {name: [*x] if type(x) is tuple else x for name, x in given.items()}
 
 
 operation_of = lru_cache(maxsize=1024)(Operation)

@@ -1,6 +1,8 @@
 """Keeps one model's step costs true, as its weights move and as detailed steps check them."""
 
+import re
 from collections.abc import Sequence
+from itertools import filterfalse
 from weakref import ref
 
 import torch
@@ -27,6 +29,8 @@ _NEGLIGIBLE = 0.01
 _FIRST_CHECKS = 8
 # How far the layers' FLOPs may lie under or over those of a detailed step's bricks.
 _LEAST, _MOST = 0.98, 1.03
+# As in eager code, a sum may leave out torch's ops that take no weights.
+_LIGHT = re.compile("aten::(?!.*rnn)")
 
 
 class CostLearner:
@@ -101,7 +105,8 @@ class CostLearner:
         if self.knows_layers or not shapes:
             return
         kernels = [x for x in calls if x.timer.site.name not in (WRAPPERS, COMPILING_BRICK)]
-        self.no_formula = frozenset(x.timer.site.name for x in kernels if x.bytes is None)
+        uncosted = {each.timer.site.name for each in kernels if each.bytes is None}
+        self.no_formula = frozenset(filterfalse(_LIGHT.match, uncosted))
         if kernels and not self.no_formula:
             flops = sum(each.flops or 0 for each in kernels)
             self._shapes.learn(shapes, flops, sum(each.bytes or 0 for each in kernels))
