@@ -226,19 +226,22 @@ class Pass:
             self._sampling = (sampling_timer(result) or _SAMPLING)._begin(call.weight)
 
     def _end_compiled_call(self) -> bool:
-        """Its own time is named for what ran in it. False if no kernel was seen."""
+        """Its own time is named for what ran in it. False if nothing was timed in it."""
         call, graphs, step = self._compiled_call, self.graphs, self.step
         self._whole = self._compiled_call = None
         if not (call and graphs and step):
             return False
-        self.instrumented.compiled_code.note_look(self.kind, saw_kernels=bool(graphs.kernels))
-        if graphs.kernels:
-            call._count_as(graphs.timer_of_rest(call) or call.timer)
+        inside = (step.calls or [])[graphs.first_call + 1 :]
+        has_bricks = any(each.timer.origin and each.weight > 0 for each in inside)
+        self.instrumented.compiled_code.note_look(self.kind, saw_kernels=has_bricks)
+        if has_bricks:
+            if not self.is_charged_elsewhere:  # a server's pass also holds its runner's own code
+                call._count_as(graphs.timer_of_rest(call) or call.timer)
         elif self._has_planned:
             call._count_as(None)
             step.weight = 0
         call.end()
-        return graphs.kernels is not None
+        return has_bricks
 
     def end_bricks(self) -> None:
         if device := self.device:
