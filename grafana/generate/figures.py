@@ -32,7 +32,8 @@ class Window:
         return mean(STEP_DURATION, by, earlier=self.earlier)
 
     def tokens(self, by: str = STEP) -> str:
-        """A prefill's prompt less what was cached, and elsewhere the output if there is any."""
+        """A prefill's prompt less what was cached, with the output too in a mixed step. Elsewhere
+        it is the output, if there is any."""
 
         def computed(*matchers: str) -> str:
             given = self.sum(by, "opscope_tokens_total", 'type="input"', *matchers)
@@ -40,7 +41,8 @@ class Window:
             return first_of(f"{given} - {cached}", given)
 
         output = self.sum(by, "opscope_tokens_total", 'type="output"')
-        return first_of(*map(positive, (computed('step="prefill"'), output, computed())))
+        both = "(" + computed('step="mixed"') + f" + {output})"
+        return first_of(*map(positive, (computed('step="prefill"'), both, output, computed())))
 
     def token_rate(self, by: str = STEP) -> str:
         return ratio(self.tokens(by), self.step_seconds(by))

@@ -24,7 +24,10 @@ from .promql import alive, firing_alerts, quantile, rate, ratio, select, total
 _NO_REQUESTS = "No requests in this window"
 _NOT_REPORTED = "No engine reports this"
 _REQUEST_MODEL = "gen_ai_request_model"
-_A_TOKEN = "A token is a prompt token in a prefill, else an output token; with none, it is a step."
+_A_TOKEN = (
+    "A token is a computed prompt token in a prefill, that or an output token in a mixed step, and "
+    "else an output token; with none, it is a step."
+)
 
 
 def _speed() -> list[Panel]:

@@ -83,6 +83,9 @@ def sampled(_):
         call.end()
         costs.charge(step, Work(100))
         step.end(1, 160, 160, 1, cached_tokens=60, accepted_drafts=3, rejected_drafts=1)
+    step = Model("mixing").steps("mixed").begin()
+    clock.advance(0.1)
+    step.end(5, 500, 50, 4, cached_tokens=20)
 
 
 def oddities(_):

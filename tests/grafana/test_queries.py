@@ -32,7 +32,7 @@ def spells_a_second(served, instance):
 def test_every_query_answers_with_finite_numbers(view, name):
     for title, panel in view(name, brick="RmsNorm").items():
         # Those steps have no bricks.
-        assert all(panel.answered) != (title == "Roofline: draft"), title
+        assert all(panel.answered) != (title in ("Roofline: draft", "Roofline: mixed")), title
         assert all(map(math.isfinite, panel.numbers)), title
 
 
@@ -57,7 +57,7 @@ def test_variables_list_what_the_earlier_ones_leave(view):
     everything = view("roofline").options
     assert everything["namespace"] == ["prod"]
     assert everything["job"] == ["accelerator", "engine", "llama", "oddities", "sampled"]
-    assert set(everything["model"]) == {"toy", "gpu", "busy", "drawn", LLAMA, *AWKWARD}
+    assert set(everything["model"]) == {"toy", "gpu", "busy", "drawn", "mixing", LLAMA, *AWKWARD}
     narrowed = view("roofline", namespace="prod", step="decode").options
     assert narrowed["job"] == ["engine"]
     assert narrowed["instance"] == ["a", "b", "c", "dead"]
@@ -100,6 +100,11 @@ def test_a_window_with_one_heavy_detailed_step_is_still_true(view):
     assert shown["Step time in bricks"].latest == approx({"drawn prefill": 1})
     brick = shown["Bricks by lost time"].rows("brick")["UpProjection"]
     assert cells(brick, "time a token", "of roof") == approx([0.08 / 100, 1 / 4])
+
+
+def test_a_mixed_step_is_rated_by_all_the_tokens_that_it_computed(view):
+    row = view("overview", job="sampled")["Speed now"].rows("step")["mixed"]
+    assert row["tok/s"] == approx((50 - 20 + 4) / 0.1)
 
 
 def test_a_real_models_figures_are_those_of_its_report(view, served):
@@ -193,7 +198,7 @@ def test_latency_quantiles_leave_out_rows_with_no_distribution(view):
 
 
 def test_cached_tokens_and_drafts_are_shown_only_where_they_are_known(view):
-    shown = view("overview", job=("sampled", "engine"))
+    shown = view("overview", model=("drawn", "toy"))
     shares = shown["Cache hits and accepted drafts"].latest
     assert shares == approx({"drawn cached": 60 / 160, "drawn accepted": 3 / 4})
     rates = shown["Prompt tokens"].latest | shown["Draft tokens"].latest
