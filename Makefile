@@ -76,6 +76,7 @@ test-families: $(VENV)/.families
 test-vllm: .venv-vllm/.ready .venv-vllm-oldest/.ready
 	.venv-vllm/bin/python -m pytest tests/vllm_graphs
 	.venv-vllm/bin/python -m pytest tests/vllm $(ARGS)
+	.venv-vllm-oldest/bin/python -m pytest tests/vllm_graphs
 	.venv-vllm-oldest/bin/python -m pytest tests/vllm $(ARGS)
 
 .venv-vllm/.ready: VLLM = vllm

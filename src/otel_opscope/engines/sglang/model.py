@@ -43,6 +43,8 @@ class RunnersModel(ServedModel):
 
 
 def _then_sample(running: ServedPass, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if running.device:  # the scheduler has a stream of its own
+        running.device.follow_current_stream()
     result = forward(*args, **kwargs)
     with guarded:
         running.forward_returned(samples=running.kind != "forward")

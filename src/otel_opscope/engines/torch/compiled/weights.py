@@ -14,7 +14,6 @@ from otel_opscope.engines.torch.eager.operands import product_widths
 from otel_opscope.engines.torch.eager.roles import Roles
 
 _PRODUCTS = (LINEAR.op, EXPERTS.op, "aten::convolution")
-_PLAIN = (Tensor, nn.Parameter)
 # Freezing joins the products that share an input.
 _JOINED = {
     ("QkvProjection",) * 2: "QkvProjection",
@@ -93,9 +92,11 @@ def take_by_widths(unused: list[Layer], k: int, n: int) -> Layer | None:
 
 
 def address_of(value: Any) -> int:
-    """0 for anything but a tensor that has its values in one place."""
-    is_plain = type(value) in _PLAIN and value.layout is torch.strided
-    return int(value.data_ptr()) if is_plain else 0
+    """Where a tensor's data is; 0 for a wrapper, such as a distributed tensor, which has none."""
+    if getattr(type(value), "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__:
+        return 0
+    with torch._C.DisableTorchFunctionSubclass():
+        return int(value.data_ptr()) if value.layout == torch.strided else 0
 
 
 def _own(module: nn.Module) -> Iterator[Tensor]:
