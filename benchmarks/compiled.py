@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch._inductor.async_compile import shutdown_compile_workers
 from torch._inductor.codecache import PyCodeCache
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -37,6 +38,7 @@ def compiled_model() -> tuple[Any, int]:
     model.forward = torch.compile(model.forward, dynamic=False)
     start = time.monotonic()
     smollm.generating(model, 4)()
+    shutdown_compile_workers()  # before we fork
     print(f"  compiled, or loaded from the cache, in {time.monotonic() - start:.0f} s", flush=True)
     return model, counter.get_flop_counts()["Global"][torch.ops.aten.mm]
 

@@ -236,8 +236,13 @@ def test_an_error_inside_a_graph_reaches_the_caller(live):
     assert live.brick("Linear").flops == 2 * 8 * 17
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_frozen_weights_keep_their_bricks(live, dtype):
+TEMPLATES = {"max_autotune": True, "max_autotune_gemm_backends": "CPP"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "settings"), [(torch.float32, {}), (torch.bfloat16, {}), (torch.float32, TEMPLATES)]
+)
+def test_frozen_weights_keep_their_bricks(live, dtype, settings):
     class GatedMLP(nn.Module):
         def __init__(self):
             super().__init__()
@@ -248,7 +253,7 @@ def test_frozen_weights_keep_their_bricks(live, dtype):
             return self.down(self.gate(x) * self.up(x))
 
     model, x = GatedMLP().to(dtype).eval(), torch.ones(4, 16, dtype=dtype)
-    with config.patch(freezing=True):
+    with config.patch(freezing=True, **settings):
         opscope.instrument(torch.compile(model))(x)
     found, each = products(live.profile), 2 * 4 * 16 * 32
     assert found.pop("DownProjection") == each
