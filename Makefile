@@ -1,13 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCES := pyproject.toml setup.py $(wildcard src/otel_opscope/core/native/*.[ch] src/otel_opscope/ops/*/*.c)
+SOURCES := pyproject.toml setup.py $(wildcard src/otel_opscope/core/native/*.[ch] src/otel_opscope/ops/*/*.c src/otel_opscope/engines/*/native/*.[ch])
 
 OLDEST ?= 3.10
 NEWEST ?= 3.15
 
 .PHONY: help demo stack test lint bench bench-gpu dashboards screenshot
-.PHONY: sanitize fuzz test-install test-versions test-vllm test-sglang test-families
+.PHONY: sanitize fuzz test-install test-versions test-vllm test-sglang test-families test-llama
 
 help:
 	@echo "make demo           run a real model, and show where its time goes (ARGS='--batch 4')"
@@ -24,6 +24,7 @@ help:
 	@echo "make test-versions  test the oldest and newest Python and libraries"
 	@echo "make test-vllm      test a live vLLM on the CPU: the newest release, and 0.35"
 	@echo "make test-sglang    test a live SGLang on the CPU"
+	@echo "make test-llama     test the oldest and newest llama.cpp, its Python bindings and a real model"
 	@echo "make test-families  check FLOPs against torch's counter, for many families of models"
 
 demo: $(VENV)/.demo
@@ -69,6 +70,9 @@ test-install: $(VENV)/.dev
 test-versions: $(VENV)/.dev
 	PATH=$(abspath $(BIN)):$$PATH checks/versions.sh oldest $(OLDEST) $(ARGS)
 	PATH=$(abspath $(BIN)):$$PATH checks/versions.sh newest $(NEWEST) $(ARGS)
+
+test-llama: $(VENV)/.dev
+	checks/llama_cpp.sh $(BIN)/python test $(ARGS)
 
 test-families: $(VENV)/.families
 	$(BIN)/python -m pytest checks/families -o pythonpath=checks/families $(ARGS)

@@ -12,6 +12,7 @@ ENGINES = {
     "torch": "otel_opscope.engines.torch.discovery",
     "transformers.generation.utils": "otel_opscope.engines.transformers.engine",
     "transformers.cli.serving.model_manager": "otel_opscope.engines.transformers.serve",
+    "llama_cpp": "otel_opscope.engines.llama_cpp.bindings",
     **PIPELINES,
 }
 # For a library's module and its class of model, ours that has `instrument` and `uninstrument`.
