@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the timers' tests on a copy of the package whose C is built with AddressSanitizer and UBSan.
+# Runs the tests of the C on a copy of the package whose C is built with AddressSanitizer and UBSan.
 # Usage: checks/sanitize.sh PYTHON [PYTEST ARGUMENTS]. Needs gcc on Linux.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -10,8 +10,8 @@ copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 cp -r src/otel_opscope "$copy"
 find "$copy" -name '*.so' -delete
-for module in "$copy"/otel_opscope/{core/native/_recorder,ops/peak_kernel/_kernel}; do
-  gcc -shared -fPIC -g -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer \
+for module in "$copy"/otel_opscope/{core/native/_recorder,ops/peak_kernel/_kernel,engines/llama_cpp/native/_hooks}; do
+  gcc -shared -fPIC -g -O1 -fvisibility=hidden -Wall -Wextra -Werror -fno-omit-frame-pointer \
     -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
     -I "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
     "$module.c" -o "$module.so"
@@ -27,3 +27,6 @@ run() {
 run -c 'from otel_opscope.core.native import recorder; print(recorder.__file__)' | grep -qF "$copy"
 # Without --capture=sys, a sanitizer's report would be lost with the process.
 run -m pytest --capture=sys -q tests/core tests/ops/test_peak_kernel.py "$@"
+# A server that a sanitizer stops gives no answer, which fails its test.
+run -m pytest -q tests/llama/test_{server,harmless,bindings}.py \
+  -k "${LLAMA_TESTS:-equal_usage or experts or sample or understand or hangs}"

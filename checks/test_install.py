@@ -77,6 +77,10 @@ def test_it_installs_with_the_c_recorder_and_without_torch(way, sources, tmp_pat
     threads, flops, moved = run(programs / "python", *kernel, cwd=tmp_path).stdout.split()
     assert (threads, float(flops) > 0, float(moved) > 0) == ("1", True, True)
     assert list(tmp_path.glob("env/lib/*/site-packages/torch")) == []
+    command = (programs / "opscope", "run", "--port", "0", "cat", "/proc/self/maps")
+    assert (
+        "llama_cpp/native/_hooks" in run(*command, cwd=tmp_path, OPSCOPE_MEASURE_PEAKS="off").stdout
+    )
 
 
 def test_with_no_compiler_it_installs_on_the_python_recorder_and_says_so(sources, tmp_path):
@@ -88,6 +92,8 @@ def test_with_no_compiler_it_installs_on_the_python_recorder_and_says_so(sources
     command = (programs / "opscope", "run", "--port", "0", "echo", "ran")
     launched = run(*command, cwd=tmp_path, OPSCOPE_PEAKS_FILE=str(tmp_path / "peaks.json"))
     assert (launched.stdout, "kernel was not built" in launched.stderr) == ("ran\n", True)
+    doctor = run(programs / "opscope", "doctor", cwd=tmp_path, OPSCOPE_PORT="0")
+    assert "llama.cpp cannot be timed, as our library for it was not built" in doctor.stdout
 
 
 def test_the_wheel_holds_every_file_of_the_package(sources, clone):

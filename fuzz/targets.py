@@ -4,6 +4,7 @@ import gzip
 import linecache
 import logging
 import os
+import struct
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +25,7 @@ from otel_opscope.export.otlp_metrics import metric_messages
 from otel_opscope.export.prometheus import CatalogueCollector
 from otel_opscope.export.spans import SpanWriter
 from otel_opscope.formats.following.follower import Follower
+from otel_opscope.formats.gguf import parse_header
 from otel_opscope.formats.options import ReadOptions
 from otel_opscope.formats.readers import read_stream
 from otel_opscope.formats.text.streams import plain_stream
@@ -84,6 +86,13 @@ def check_peaks_file(content: bytes) -> None:
         sheet = measured_peaks.read_measured()
         assert sheet is None or 0 < sheet.bytes_per_second < float("inf")
         measured_peaks.with_measured(measured_peaks.measured(1, 1.0, {}))
+
+
+def check_gguf_header(content: bytes) -> None:
+    try:
+        assert all(tensor.bytes > 0 for tensor in parse_header(content).tensors.values())
+    except ValueError as error:
+        _require_our_refusal(error)
 
 
 def _read(content: bytes, options: ReadOptions) -> Aggregates:
@@ -150,6 +159,15 @@ def _peaks() -> list[bytes]:
     ]
 
 
+def _gguf() -> list[bytes]:
+    """A number, a list of texts, and a Q8_0 matrix."""
+    start = struct.pack("<4sIQQ", b"GGUF", 3, 1, 2)
+    settings = struct.pack("<QcII", 1, b"a", 4, 7) + struct.pack(
+        "<QcIIQQc", 1, b"b", 9, 8, 1, 1, b"x"
+    )
+    return [start + settings + struct.pack("<QcI2QIQ", 1, b"w", 2, 32, 4, 8, 0)]
+
+
 TARGETS = {
     "saved": Target(check_file, _saved),
     "steps": Target(check_file, lambda: [_sample("steps.jsonl")]),
@@ -160,5 +178,6 @@ TARGETS = {
     "trace": Target(check_file, lambda: [_TRACE.read_bytes()]),
     "wrapped": Target(check_file, _wrapped),
     "follow": Target(check_followed_log, _logs),
+    "gguf": Target(check_gguf_header, _gguf),
     "peaks": Target(check_peaks_file, _peaks),
 }

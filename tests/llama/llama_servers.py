@@ -23,7 +23,9 @@ _PLAIN_TEXT = [[token, False] for token in range(VOCABULARY) if token not in LET
 def find_tool(name):
     if library_path() is None:
         missing(MISSING)
-    return shutil.which(name) or missing(f"{name} is not on the PATH; conda-forge has llama.cpp")
+    if not shutil.which("llama-server"):
+        pytest.skip("llama-server is not on the PATH; conda-forge has llama.cpp")
+    return shutil.which(name) or pytest.skip(f"{name} is not on the PATH")
 
 
 @cache
@@ -58,6 +60,8 @@ class _Asking:
 
     def complete(self, prompt, most, **more):
         usual = {"temperature": 0, "logit_bias": _PLAIN_TEXT, "cache_prompt": False}
+        if isinstance(prompt, list):  # old releases take only text
+            prompt = bytes(token - 3 for token in prompt[1:]).decode()
         return self.post("/v1/completions", prompt=prompt, max_tokens=most, **usual | more)
 
     def _command(self, model, options):

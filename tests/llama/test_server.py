@@ -234,9 +234,9 @@ def test_embeddings(tmp_path, gguf_file):
 
 def test_speculative_decoding(tmp_path, gguf_file):
     """The draft has the same weights, but proposes letters that the requests forbid."""
-    draft = ["-md", gguf_file("small"), "--draft-p-min", 0, "-td", 1]
+    draft = ["-md", gguf_file("small"), "--draft-p-min", 0]
     if has_option("--spec-type"):
-        draft += ["--spec-type", "draft-simple"]
+        draft += ["--spec-type", "draft-simple", "-td", 1]
     with Server(tmp_path, gguf_file(), *draft) as server:
         answers = [
             server.complete(tokens(30, n), 60, logit_bias=[[x, False] for x in LETTERS[:4]])

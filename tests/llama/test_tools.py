@@ -1,7 +1,6 @@
 """llama.cpp's other programs, and `opscope doctor` on them."""
 
 import json
-import shutil
 import subprocess
 
 import pytest
@@ -16,11 +15,8 @@ from otel_opscope.engines.llama_cpp.programs import program_of
 
 @pytest.mark.parametrize("name", ["llama-cli", "llama-completion"])
 def test_a_prompt_on_the_command_line(tmp_path, tool, gguf_file, name):
-    if not (path := shutil.which(name)):
-        tool("llama-server")
-        pytest.skip(f"this release has no {name}")
     options = ["-p", "hello", "-n", 12, "-t", 1, "--temp", 0, "--ignore-eos", "-c", 512, "-st"]
-    command = [path, "-m", gguf_file(), *options]
+    command = [tool(name), "-m", gguf_file(), *options]
     with Launched(tmp_path, command, "--report", **PEAKS) as program:
         program.process.stdin.close()
         said = program.process.stdout.read()

@@ -47,6 +47,7 @@ def write_model(path, family="llama", experts=0, seed=0, layers=LAYERS, **writer
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
+    writer.add_add_space_prefix(False)
     writer.add_token_scores([0.0] * VOCABULARY)
     writer.add_token_types([2, 3, 3] + [6] * 256)
     matrix("token_embd", VOCABULARY, WIDTH)

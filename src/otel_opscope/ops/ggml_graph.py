@@ -124,6 +124,8 @@ class Graph:
         self._least_experts: dict[int, int] = {}
         for node in nodes:
             self.ops.append(self._named(node))
+        if self._selected_at == len(nodes):  # an encoder's outputs are all its positions
+            self.logit_rows = self.positions
         sizes = {op.cache_rows for op in self.ops} - {0}
         self.window_rows = min(sizes) if len(sizes) > 1 else None
         """A layer with a sliding window has the smaller cache."""

@@ -22,6 +22,7 @@ _QUIET_NS = 500_000_000
 _WARM_UP_TOKENS = 2
 _NO_ROOM = 1
 """The status of a batch that was not run, and that a server tries again in parts."""
+_ON_DEVICE = "llama.cpp has no way to time an op on a GPU without slowing it"
 _log = logging.getLogger("otel_opscope")
 Event = tuple[int, int, int, int, int, int]
 
@@ -227,6 +228,7 @@ class Context:
         }
         step = self._last_step = model.steps(kind).begin(tuple(requests), start_ns)
         try:
+            step.scope.engine = "llama.cpp"
             self.details.plan(step, kind, has_prompt)
             if detailing:
                 step.add_overhead(overhead_ns)
@@ -375,6 +377,9 @@ class Source:
             context.settle(is_quiet and may_be_quiet)
             details = context.details
             details.times_ops &= not self._problems & ring.STOPS_OPS
+            if context.model and not details.times_ops:
+                reasons = ring.problem_texts(self._problems & ring.STOPS_OPS) or [_ON_DEVICE]
+                context.model.note_waste([f"no_bricks:{reasons[0]}"], ())
             for order in details.orders():
                 self._ring.order(index, *order)
             self.spent_ns, details.spent_ns = self.spent_ns + details.spent_ns, 0
