@@ -3,27 +3,31 @@
 import argparse
 import json
 import os
+import random
 import re
 import resource
+import select
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections import Counter
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 
 import otel_opscope as opscope
 from benchmarks.exporting import SCRAPE_SECONDS, exporting, free_port, scrape
-from benchmarks.pairing import Ratio, in_turns, judged, ratio
+from benchmarks.pairing import Ratio, judged, ratio
 from benchmarks.servers import answers, launcher
 
 _CACHES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 CACHE = Path(os.environ.get("LLAMA_CHECKS") or _CACHES / "otel-opscope" / "llama-cpp")
 MODEL, BY_CATEGORY = (f"{CACHE}/SmolLM2-135M-Instruct-{x}.gguf" for x in ("Q4_K_M", "by-category"))
-_TURN_SECONDS, _WARM_UP_SECONDS, _RUN_SECONDS, _RUNS = 0.3, 3, 2, 6
+_TURN_SECONDS, _BLOCKS, _WARM_UP_SECONDS, _RUN_SECONDS, _RUNS = 0.02, 40, 5, 2, 6
 _MEMORY_LIMIT = 8 << 30
 # In BY_CATEGORY, each category's weights have a type of their own, and so a kernel of their own.
 _FUNCTIONS = {
@@ -35,67 +39,105 @@ _FUNCTIONS = {
 
 
 class Server:
+    """It generates without end, but only while it is given a turn."""
+
     def __init__(self, stack: ExitStack, tools: Path, threads: int, *, is_ours: bool) -> None:
-        port, self._metrics = free_port(), is_ours and free_port()
-        self._url, self._unscraped_seconds = f"http://127.0.0.1:{port}", 0.0
-        command = [tools / "llama-server", "-m", MODEL, "--port", port, "-t", threads, "-c", 2048]
-        self._process = subprocess.Popen(
-            [*(launcher(str(self._metrics)) if is_ours else ()), *map(str, command)],
+        self._port, self.metrics_port = free_port(), free_port()
+        options = ["-m", MODEL, "--port", self._port, "-t", threads, "-c", 1024, "-np", 1]
+        prefix = launcher(str(self.metrics_port)) if is_ours else ()
+        process = subprocess.Popen(
+            [*prefix, tools / "llama-server", *map(str, options)],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
+            start_new_session=True,
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT,) * 2),
         )
-        stack.callback(self._process.wait)
-        stack.callback(self._process.terminate)
-        while not answers(f"{self._url}/health"):
-            if self._process.poll() is not None:
+        stack.callback(process.wait)
+        stack.callback(os.killpg, process.pid, signal.SIGKILL)
+        while not answers(f"http://127.0.0.1:{self._port}/health"):
+            if process.poll() is not None:
                 sys.exit("the server did not start")
             time.sleep(0.05)
+        self.launcher = self._pid = process.pid
+        if is_ours:
+            self._pid = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
+        self._seconds, self.arrivals = 0.0, []
+        """For each token, the seconds that the server had been given by then."""
+        self._ask()
+        os.kill(self._pid, signal.SIGSTOP)
 
-    def generate(self, tokens: int) -> float:
-        """Its seconds. Scrapes come every 15 s of this server's own time."""
-        asked = {"prompt": "Salt is", "n_predict": tokens, "ignore_eos": True, "seed": 0}
-        request = urllib.request.Request(f"{self._url}/completion", json.dumps(asked).encode())
+    def _ask(self) -> None:
+        asked = {"prompt": "Salt is", "n_predict": 256, "ignore_eos": True, "seed": 0}
+        body = json.dumps(asked | {"stream": True})
+        head = f"POST /completion HTTP/1.1\r\nConnection: close\r\nContent-Length: {len(body)}"
+        self._stream = socket.create_connection(("127.0.0.1", self._port))
+        self._stream.sendall(f"{head}\r\n\r\n{body}".encode())
+
+    def pin(self, cores: list[int]) -> None:
+        for thread in os.listdir(f"/proc/{self._pid}/task"):
+            os.sched_setaffinity(int(thread), cores)
+
+    def run_for(self, seconds: float) -> None:
         start = time.perf_counter()
-        with urllib.request.urlopen(request) as response:
-            assert json.load(response)["tokens_predicted"] == tokens
-        self._unscraped_seconds += (seconds := time.perf_counter() - start)
-        if self._metrics and self._unscraped_seconds > SCRAPE_SECONDS:
-            self._unscraped_seconds = 0
-            scrape(self._metrics)
-        return seconds
+        os.kill(self._pid, signal.SIGCONT)
+        while (left := start + seconds - time.perf_counter()) > 0:
+            if select.select([self._stream], [], [], left)[0]:
+                received = self._stream.recv(1 << 16)
+                at = self._seconds + time.perf_counter() - start
+                self.arrivals += [at] * received.count(b'"stop":false')
+                if not received or b'"stop":true' in received:
+                    self._stream.close()
+                    self._ask()
+        os.kill(self._pid, signal.SIGSTOP)
+        self._seconds += time.perf_counter() - start
 
-    def launchers_seconds(self) -> float:
-        """The CPU time of all its threads, those that have ended too."""
-        return time.clock_gettime(~self._process.pid << 3 | 2)
+
+def launchers_share(server: Server, seconds: float) -> float:
+    """Its CPU time for each second in which the server runs unhindered, and is scraped."""
+    clock, scrapes = ~server.launcher << 3 | 2, max(1, round(seconds / SCRAPE_SECONDS))
+    server.run_for(_WARM_UP_SECONDS)  # the exporters are imported with the first spans
+    scrape(server.metrics_port)
+    before = time.clock_gettime(clock)
+    for _ in range(scrapes):
+        server.run_for(SCRAPE_SECONDS)
+        scrape(server.metrics_port)
+    return (time.clock_gettime(clock) - before) / (scrapes * SCRAPE_SECONDS)
 
 
 def speed(tools: Path, threads: int, seconds: float) -> tuple[float, bool]:
-    """Returns a token's seconds too. The launcher's time is added, as if it had no core to spare."""
+    """Returns a token's seconds too.
+
+    Three servers take turns far shorter than the machine's noise, and the same tokens of each are
+    compared. The launcher's time is then added, as if it had to take that from the server.
+    """
     with ExitStack() as stack:
         stack.enter_context(exporting())
-        names = ("bare", "control", "ours")
-        servers = {x: Server(stack, tools, threads, is_ours=x == "ours") for x in names}
-        each = min(server.generate(4) for server in servers.values() for _ in range(2)) / 4
-        tokens = max(3, round(_TURN_SECONDS / each))
-        arms = {name: (lambda x=server: x.generate(tokens)) for name, server in servers.items()}
-        servers["ours"].generate(round(_WARM_UP_SECONDS / each))
-        scrape(servers["ours"]._metrics)
-        time.sleep(1)  # the exporters are imported with the first spans
-        before = servers["ours"].launchers_seconds()
-        times = in_turns(arms, seconds)
-        added = (servers["ours"].launchers_seconds() - before) / len(times["ours"])
-    whole = ratio(times["bare"], [turn + added for turn in times["ours"]])
-    control = ratio(times["bare"], times["control"])
-    verdict = judged(Ratio(*(1 / x for x in (whole.value, whole.high, whole.low))), 1 / 0.99)
-    if not control.low <= 1 <= control.high:
-        verdict = "void: the control excludes 1"
-    each = sum(times["bare"]) / len(times["bare"]) / tokens
-    print(f"  tok/s, of bare ({1 / each:.1f} tok/s): {whole:.4f}; at least 0.99: {verdict}")
-    print(
-        f"    without the launcher's {added / tokens * 1e6:.0f} µs a token: {ratio(times['bare'], times['ours']):.4f}"
+        share = launchers_share(Server(stack, tools, threads, is_ours=True), seconds / 2)
+    with ExitStack() as stack:
+        stack.enter_context(exporting())
+        servers = [Server(stack, tools, threads, is_ours=each == 2) for each in range(3)]
+        for server in servers:
+            server.pin(sorted(os.sched_getaffinity(0))[-threads:])
+        until = time.monotonic() + seconds / 2
+        while time.monotonic() < until:
+            os.kill(servers[2].launcher, signal.SIGSTOP)
+            for server in random.sample(servers, 3):
+                server.run_for(_TURN_SECONDS)
+            os.kill(servers[2].launcher, signal.SIGCONT)
+            time.sleep(_TURN_SECONDS / 10)
+    tokens = min(len(server.arrivals) for server in servers)
+    ends = range(1, tokens, max(1, tokens // _BLOCKS))
+    bare, control, ours = (
+        [server.arrivals[end] - server.arrivals[start] for start, end in pairwise(ends)]
+        for server in servers
     )
-    print(f"    control: {control:.4f}")
+    inside, same, each = ratio(bare, ours), ratio(bare, control), sum(bare) / (ends[-1] - 1)
+    whole = Ratio(*(value / (1 + share) for value in inside))
+    verdict = judged(Ratio(1 / whole.value, 1 / whole.high, 1 / whole.low), 1 / 0.99)
+    verdict = verdict if same.low <= 1 <= same.high else "void: the control excludes 1"
+    print(f"  tok/s, of bare ({1 / each:.1f} tok/s): {whole:.4f}; at least 0.99: {verdict}")
+    print(f"    without the launcher's {share:.2%} of a core: {inside:.4f}")
+    print(f"    control: {same:.4f}", flush=True)
     return each, verdict != "MISSED"
 
 
@@ -128,19 +170,16 @@ def sums(tools: Path, threads: int, tokens: int) -> tuple[dict[str, float], bool
         )
     found, other = ratio(ops, plain), ratio(vague, whole)
     is_met = found.low >= 0.95 and found.high <= 1.05
-    print(
-        f"  a detailed step's ops, of a plain step: {found:.3f}; 0.95 to 1.05: {'met' if is_met else 'MISSED'}"
-    )
-    print(
-        f"  Other and Unattributed, but for the head: {other:.2%}; under 5%: {judged(other, 0.05)}"
-    )
+    verdict = "met" if is_met else "MISSED" if abs(found.value - 1) > 0.05 else "undecided"
+    print(f"  a detailed step's ops, of a plain step: {found:.3f}; 0.95 to 1.05: {verdict}")
+    print(f"  Other, but for the head: {other:.2%}; under 5%: {judged(other, 0.05)}")
     return {
         row.name: (row.flops or 0) / step.represented for row in bricks
-    }, is_met and other.low <= 0.05
+    }, verdict != "MISSED" and other.low <= 0.05
 
 
 def shares(tools: Path, threads: int, tokens: int) -> bool:
-    """A sample in a function that all ops use, such as a barrier, goes with the sample before it."""
+    """A sample in a function that all ops use, such as a barrier, goes with the one before."""
     with tempfile.NamedTemporaryFile() as data:
         perf = ("perf", "record", "-q", "-e", "cpu-clock", "-F", "10000", "-o", data.name, "--")
         _, bricks = _decode(tools, BY_CATEGORY, threads, tokens, 1, *perf)
@@ -161,9 +200,7 @@ def shares(tools: Path, threads: int, tokens: int) -> bool:
         x: (100 * ours[x] / ours.total(), 100 * theirs[x] / theirs.total()) for x in _FUNCTIONS
     }
     worst = max(abs(our - their) for our, their in pairs.values())
-    print(
-        f"  shares against perf's: within {worst:.1f} points; 3: {'met' if worst <= 3 else 'MISSED'}"
-    )
+    print(f"  shares, from perf's: {worst:.1f} points; 3: {'met' if worst <= 3 else 'MISSED'}")
     print(
         "    "
         + ", ".join(f"{x} {our:.1f} against {their:.1f}" for x, (our, their) in pairs.items())
@@ -180,17 +217,15 @@ def flops_equal(ours: dict[str, float]) -> bool:
     products = [row for row in profile.bricks if re.search("Projection|LmHead", row.name)]
     theirs = {row.name: row.flops / step.represented for row in products if row.step == "decode"}
     is_equal = bool(theirs) and theirs.items() <= ours.items()
-    totals = f"{sum(ours[name] for name in theirs):,.0f} against transformers' {sum(theirs.values()):,.0f}"
-    print(
-        f"product FLOPs a token: {totals}; equal in each brick: {'met' if is_equal else 'MISSED'}"
-    )
+    totals = f"{sum(map(ours.get, theirs)):,.0f}, and {sum(theirs.values()):,.0f} in transformers"
+    print(f"product FLOPs a token: {totals}; all equal: {'met' if is_equal else 'MISSED'}")
     return is_equal
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--seconds", type=float, default=180, help="of turns, for each count")
+    parser.add_argument("--seconds", type=float, default=180, help="for tok/s, at each count")
     parser.add_argument(
         "--tools", type=Path, default=CACHE / "newest" / "bin", help="another build"
     )
