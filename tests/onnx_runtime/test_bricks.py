@@ -99,6 +99,12 @@ CASES = {
         {"w": random(5, 3, 3, 3, dtype="uint8"), "s": SCALE, "z": ZERO},
         ("Conv", "int8", 360 * 2 * 27, 384 + 135 + 360),
     ),
+    "an int8 residual": (
+        [node(f"QLinearAdd{MS}", "x,s,z,x,s,z,s,z")],
+        {"x": random(2, 3, 8, dtype="uint8")},
+        {"s": SCALE, "z": ZERO},
+        ("Residual", "int8", 48, 3 * 48),
+    ),
     "a transposed convolution": (
         [node("ConvTranspose", "x,w", strides=[2, 2])],
         {"x": IMAGE},
@@ -190,10 +196,7 @@ def test_the_nodes_of_a_branch_are_counted_once(live):
     branch = graph([node("MatMul", "x,w", "z")], {}, ["z"])
     nodes = [node("If", "which", then_branch=branch, else_branch=branch)]
     timed(nodes, {"x": X, "which": numpy.array([True])}, w=random(32, 5))
-    assert {row.name: row.flops for row in live.profile.bricks if row.total_ns > 0}.keys() <= {
-        *("Linear", "Unattributed")
-    }
-    assert live.brick("Linear").flops == PRODUCT
+    assert [(row.name, row.flops) for row in live.profile.bricks] == [("Linear", PRODUCT)]
 
 
 def test_weights_with_no_formula_leave_the_step_without_a_floor(live):
@@ -207,9 +210,8 @@ def test_weights_with_no_formula_leave_the_step_without_a_floor(live):
 
 def test_bricks_lie_inside_their_step_without_overlapping(live):
     opscope.instrument(session(transformer())).run(None, text(30, 30))
-    step, whole, *bricks = live.spans()
+    step, *bricks = live.spans()
     ends = [step.start_time, *(x for each in bricks for x in (each.start_time, each.end_time))]
-    assert whole.name == "Unattributed"
     assert len(bricks) > 8
     assert ends[-1] <= step.end_time
     assert all(earlier <= later for earlier, later in zip(ends[::2], ends[1::2], strict=False))

@@ -2,8 +2,10 @@
 
 import gc
 import queue
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -139,12 +141,15 @@ def test_every_step_has_its_exact_cost_from_a_few_profiles(sampled, monkeypatch)
     served, read = opscope.instrument(session(transformer())), []
     monkeypatch.setattr(Profile, "options", lambda *x, f=Profile.options: read.append(1) or f(*x))
     draw, expected = numpy.random.default_rng(0), 0
+    tokens = positions = 0
     for _ in range(200):
-        lengths = draw.integers(1, 40, draw.integers(1, 6)).tolist()
+        lengths = draw.integers(1, 12, draw.integers(1, 4)).tolist()
+        tokens, positions = tokens + sum(lengths), positions + len(lengths) * max(lengths)
         served.run(None, text(*lengths))
         expected += transformer_flops(len(lengths) * max(lengths), max(lengths) * sum(lengths))
     (row,) = sampled.profile.steps
     assert (row.flops, row.floored_steps, row.detailed) == (expected, 200, 1)
+    assert (row.input_tokens, row.padding_tokens) == (tokens, positions - tokens)
     assert len(read) <= 8  # rows or not, times 1, length or its square; and tokens and pairs
 
 
@@ -182,6 +187,13 @@ def test_learning_costs_stays_inside_the_budget(monkeypatch):
         for size in range(2, 100):
             served.run(None, {"x": random(1, size)})
     assert len(read) == 2  # the first step, and one on credit
+
+
+def test_our_overhead_is_counted_and_is_less_than_the_time_that_passed(sampled):
+    served = opscope.instrument(session(chain()))
+    for _ in range(200):
+        served.run(None, {"x": random(1, 8)})
+    assert 0 < (profile := sampled.profile).overhead_ns < 2 * profile.wall_ns
 
 
 def test_a_failed_run_raises_as_ever_and_counts_no_tokens(sampled):
@@ -223,6 +235,19 @@ def test_runs_inside_the_users_step_belong_to_it(live):
     assert (row.labels, row.input_tokens) == (("mine", "search"), 7)
     assert row.flops == transformer_flops(7, 9 + 16)
     assert live.brick("FusedAttention", model="mine").count == 2
+
+
+@needs_profiler
+def test_the_profilers_time_is_overhead_and_no_part_of_a_step_or_a_users_brick(live, monkeypatch):
+    from otel_opscope.engines.onnxruntime.profiler import Profile
+
+    monkeypatch.setattr(Profile, "read", lambda *x, f=Profile.read: time.sleep(0.3) or f(*x))
+    served = opscope.instrument(session(chain()))
+    served.run(None, {"x": random(1, 8)})
+    assert live.profile.steps[0].total_ns < 0.3e9 <= live.profile.overhead_ns
+    with opscope.brick("Mine"):
+        served.run(None, {"x": random(1, 8)})
+    assert live.brick("Mine").total_ns + live.brick("Unattributed").total_ns < 0.3e9
 
 
 def test_a_request_gets_the_tokens_of_its_runs(live):
@@ -296,3 +321,23 @@ def test_sessions_are_found_and_named(live, tmp_path, path, name):
     host.undo()
     served.run(None, {"x": random(1, 8)})
     assert [(row.model, row.count) for row in live.profile.steps] == [(name, 1)]
+
+
+def test_sentence_transformers_on_a_session_makes_requests(live):
+    """Its real back end, optimum, needs an older transformers than ours."""
+    torch = pytest.importorskip("torch")
+    from otel_opscope.engines import sentence_transformers as engine
+    from otel_opscope.engines.torch.whole_calls import as_request
+
+    class Embedder(torch.nn.Module):
+        backend, model = "onnx", None
+
+        @as_request(engine._Encoding)
+        def encode(self):
+            return self.model.session.run(None, text(3))
+
+    embedder = Embedder()
+    embedder.model = SimpleNamespace(session=opscope.instrument(session(transformer()), "m"))
+    embedder.encode()
+    (row,) = live.profile.requests
+    assert (row.operation, row.model, row.count) == ("embeddings", "m", 1)

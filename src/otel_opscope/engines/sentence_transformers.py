@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from otel_opscope.data.rows import PREPROCESS
-from otel_opscope.engines.interface import Host
+from otel_opscope.engines.interface import Host, Model
 from otel_opscope.engines.torch import models
 from otel_opscope.engines.torch.first_call_hook import instrumented_as
 from otel_opscope.engines.torch.whole_calls import WholeCall, as_phase, as_request, wrap_method
@@ -18,6 +18,16 @@ class _Encoding(WholeCall):
             self.serve(instrumented.counted, self.operation)
             plan = instrumented.probes.plan
             self.ends_with_postprocess = bool(plan and plan.survey.on_host)
+        elif getattr(owner, "backend", None) == "onnx" and (counted := _onnx_model_in(owner)):
+            self.serve(counted, self.operation)
+            self.ends_with_postprocess = True
+
+
+def _onnx_model_in(owner: Any) -> Model | None:
+    from otel_opscope.engines.onnxruntime.sessions import counted_as
+
+    held = (vars(part).get(name) for part in owner.modules() for name in ("model", "auto_model"))
+    return next(filter(None, (counted_as(getattr(each, "session", None)) for each in held)), None)
 
 
 class _Reranking(_Encoding):

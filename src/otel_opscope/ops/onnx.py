@@ -74,12 +74,12 @@ def operand(element: str, shape: tuple[int, ...]) -> Operand:
 @lru_cache(maxsize=1024)
 def meaning(node: Node, masked: Masked | None = None) -> Meaning:
     op, inputs, outputs = node[:3]
-    if op in _VIEWS or (outputs and all(map(_is_shape, (*inputs, *outputs)))):
+    if _VIEWS.fullmatch(op) or (outputs and all(map(_is_shape, (*inputs, *outputs)))):
         return Meaning(Kind.VIEW, GLUE_BRICK)
-    if op in _COPIES or (op == "Gather" and not _looks_up(node)):
+    if _COPIES.fullmatch(op) or (op == "Gather" and not _looks_up(node)):
         return Meaning(Kind.COPY, GLUE_BRICK)
     if op not in _ROWS or not (inputs and outputs):
-        return Meaning(Kind.OTHER, op, inputs[0].dtype if inputs else "")
+        return Meaning(Kind.OTHER, op)
     kind, name, read = _ROWS[op]
     if kind is Kind.ATTENTION:
         return _fused_attention(node, masked)
@@ -93,7 +93,9 @@ def meaning(node: Node, masked: Masked | None = None) -> Meaning:
     elif kind is Kind.EMBEDDING:
         dtype = outputs[0].dtype
     cost = rule.cost(given)
-    return Meaning(kind, brick or op, dtype, cost if isinstance(cost, Cost) else None)
+    if not isinstance(cost, Cost):
+        return Meaning(kind, brick or op)
+    return Meaning(kind, brick or op, dtype, cost)
 
 
 def may_be_heavy(node: Node) -> bool:
@@ -199,7 +201,9 @@ def _source_and_out(node: Node) -> Operands:
 
 
 def _terms(node: Node) -> Operands:
-    return {"others": node.inputs}
+    """The formula leaves out sums of integers, as being of indices. These are of real numbers."""
+    is_quantised = node.op.startswith("QLinear")
+    return {"others": [x._replace(dtype="float8") if is_quantised else x for x in node.inputs]}
 
 
 def _einsum(node: Node) -> Operands:
@@ -234,10 +238,12 @@ def _fused_attention(node: Node, masked: Masked | None) -> Meaning:
 
 
 _DTYPES = {"float": "float32", "double": "float64", "mlfloat16": "float16"}
-_VIEWS = frozenset(("Shape", "Size", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"))
-_COPIES = frozenset(
-    ("Transpose", "Concat", "Split", "Slice", "Expand", "Tile", "Pad", "Cast", "Range", "Trilu")
-) | {"ConstantOfShape", "GatherElements", "GatherND", "ReorderInput", "ReorderOutput"}
+_VIEWS = re.compile("Shape|Size|Reshape|Squeeze|Unsqueeze|Flatten|Identity")
+# What only moves values or makes masks. A better graph might do without, so they have no floor.
+_COPIES = re.compile(
+    "Transpose|Concat|Split|Slice|Expand|Tile|Pad|Cast|Range|Trilu|ConstantOfShape|Reorder.*"
+    "|(Gather|Scatter)(Elements|ND)|Where|Equal|(Less|Greater)(OrEqual)?|And|Or|Not|IsNaN"
+)
 _HEAVY = re.compile("MatMul|Gemm|Conv|Attention|MoE|Einsum|Search|Tree|SVM|^Linear|LSTM|GRU|RNN")
 # The table's name for these is not an op's. "" keeps ONNX's own.
 _OWN_NAMES = {"aten::add": "", "opscope::recurrent": "", "aten::einsum": "MatMul"}

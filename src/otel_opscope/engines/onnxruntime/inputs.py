@@ -34,6 +34,11 @@ class Batch(NamedTuple):
     """The counts in which its cost is linear, among runs of one `family`."""
     family: object = None
 
+    def sizes_with_tokens(self, more: int) -> tuple[int, ...]:
+        """Those of an encoder's batch that has the same shape, and more tokens in it."""
+        *of_shape, seen, pairs = self.sizes
+        return *of_shape, seen + more, pairs + more * of_shape[1]
+
 
 class Inputs:
     """Reads the runs of one session."""
@@ -53,6 +58,12 @@ class Inputs:
             names = [name for name in names if name not in known and not _BESIDE_TEXT.match(name)]
             names += [name for name in cache if name not in own_cache][:1]
         self._others = names
+        is_encoder = self._text and not (self._generates or self._is_encoded or names)
+        self.has_mask = bool(self._text and self._mask)
+        self.telling = self._mask or "" if is_encoder else ""
+        """The input whose shape, and count of tokens if it is a mask, say all that there is."""
+        if not self._text and len(names) == 1:
+            self.telling = names[0]
         # A recurrent model may have time first, and says so by the name of its second axis.
         axes = (*inputs[0].shape[:2], "", "") if inputs else ("", "")
         self._batch_axis = int("batch" in str(axes[1]) and "batch" not in str(axes[0]))
@@ -83,16 +94,16 @@ class Inputs:
                 return shape[-1], rows * shape[-1], rows * width, None
             if mask is None:
                 return shape[1], None, None, None
-        length, keys = mask.shape[1], int(_count_nonzero(mask))
+        length, keys = mask.shape[1], int(count_nonzero(mask))
         if keys == rows * length:
             return length, keys, rows * width, None
-        new = keys if length <= width else int(_count_nonzero(mask[:, -width:]))
+        new = keys if length <= width else int(count_nonzero(mask[:, -width:]))
         is_prompt = self._generates and width > 1
         return length, keys, new, tuple((mask != 0).sum(1).tolist()) if is_prompt else None
 
 
 # numpy's public function takes several times as long to reach this.
-_count_nonzero = (getattr(numpy, "_core", None) or numpy.core).multiarray.count_nonzero
+count_nonzero = (getattr(numpy, "_core", None) or numpy.core).multiarray.count_nonzero
 
 
 def _shape(value: Any) -> tuple[int, ...]:

@@ -65,12 +65,15 @@ class RunCosts(dict[tuple[object, Sizes], FlopsAndBytes | None]):
     def can_learn(self, family: object) -> bool:
         return self._spans.get(family, True) is not None
 
-    def learn(self, family: object, sizes: Sizes, cost: FlopsAndBytes | None) -> None:
+    def learn(self, family: object, sizes: Sizes, cost: FlopsAndBytes | None) -> bool:
+        """False if that is the cost that we expected."""
         span = self._spans.get(family, _Span({}))
         expected = span.cost(sizes) if span and family in self._spans else None
         pairs = zip(cost or (), expected or (), strict=False)
-        if not (cost and expected and all(isclose(*pair, rel_tol=_ALIKE) for pair in pairs)):
-            kept = dict(list(self._spans.items())[1 - MAX_KEPT :])
-            self._spans = kept | {family: span.adding(sizes, cost) if span and cost else None}
-            self.clear()
-        self.pop((family, sizes), None)  # another thread may have left an older answer
+        if cost and expected and all(isclose(*pair, rel_tol=_ALIKE) for pair in pairs):
+            self.pop((family, sizes), None)  # another thread may have left an older answer
+            return False
+        kept = dict(list(self._spans.items())[1 - MAX_KEPT :])
+        self._spans = kept | {family: span.adding(sizes, cost) if span and cost else None}
+        self.clear()
+        return True

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakSet
 
@@ -12,7 +13,9 @@ from otel_opscope.engines.interface import (
     Op,
     Step,
     StepCosts,
+    StepCounter,
     drop,
+    innermost_brick,
     now,
     op_timer,
     open_step,
@@ -23,7 +26,7 @@ from otel_opscope.engines.onnxruntime.inputs import Batch, Inputs
 from otel_opscope.engines.onnxruntime.model_file import ModelFile
 from otel_opscope.engines.onnxruntime.pool import Pool, empty_log
 from otel_opscope.engines.onnxruntime.profiler import HOST_PROVIDERS, Profile, Unusable
-from otel_opscope.engines.onnxruntime.run_costs import FlopsAndBytes, RunCosts
+from otel_opscope.engines.onnxruntime.run_costs import MAX_KEPT, FlopsAndBytes, RunCosts
 from otel_opscope.ops.allowance import pool_sizes
 from otel_opscope.ops.table import UNNAMED
 
@@ -50,6 +53,10 @@ class InstrumentedSession:
         self.known, self.costs = RunCosts(), StepCosts()
         # With these, the first two terms of a charge are its FLOPs and bytes.
         self.costs.set_linear((0, 1, 0, 0, 0, 0, 0), (0, 0, 1, 0, 0, 0, 0), 0)
+        self.telling, self.has_mask = self.inputs.telling, self.inputs.has_mask
+        self.usual: dict[tuple[Any, bool], tuple[Any, ...]] = {}
+        """By the `telling` input's shape, and whether it is unpadded: the counter, rows and output
+        tokens; FLOPs and bytes with no padding; and what each padded position saves of those."""
         self.debt_ns = -_CREDIT_NS
         """How long runs without a cost must yet take, to pay for those that we learnt from."""
         self.rests_until_ns = 0.0
@@ -66,8 +73,8 @@ class InstrumentedSession:
         if not self.why_no_bricks:
             pool_sizes.add(threads or os.cpu_count() or 1)
 
-    def count_as(self, name: str) -> None:
-        self.counted = Host.model(name)
+    def count_as(self, name: str | None) -> None:
+        self.counted, self.usual = None if name is None else Host.model(name), {}
         self.tell_report()
 
     def tell_report(self, why_not_this_run: str = "") -> None:
@@ -78,18 +85,34 @@ class InstrumentedSession:
             self.counted.note_waste(standing, seen)
 
     def begin_plain(
-        self, counted: Model, batch: Batch, has_options: bool, since_ns: int
+        self, counted: Model, batch: Batch, has_options: bool, start_ns: int
     ) -> Step | None:
         """None if the run needs more than counting."""
         cost = self.known[batch.family, batch.sizes]
         if cost is None and not has_options and self.wants_to_learn(batch):
             return None
-        step = counted.steps(batch.kind).begin_plain(None, since_ns)
+        step = counted.steps(batch.kind).begin_plain(None, start_ns)
         if step and cost:
             self.costs.charge(step, (*cost, 0, 0, 0, 0))
         elif step:
             self.debt_ns = max(-_CREDIT_NS, self.debt_ns - (step.scope.latest_ns or 0))
         return step
+
+    def make_usual(self, steps: StepCounter, batch: Batch, feed: Mapping[str, Any]) -> None:
+        usual, shape = self.usual, getattr(feed.get(self.telling), "shape", None)
+        if type(shape) is not tuple or (
+            self.has_mask and shape != (batch.counts[0], *batch.sizes[1:2])
+        ):
+            return
+        cost = fuller = (-1, -1) if self.why_no_bricks else self.known[batch.family, batch.sizes]
+        if (padding := batch.padding or 0) and not self.why_no_bricks:
+            fuller = self.known[batch.family, batch.sizes_with_tokens(1)]
+        if cost and fuller:
+            if len(usual) >= MAX_KEPT:
+                usual.clear()
+            saved = [more - each for more, each in zip(fuller, cost, strict=True)]
+            full = [each + padding * more for each, more in zip(cost, saved, strict=True)]
+            usual[shape, not padding] = steps, batch.counts[0], batch.counts[3], *full, *saved
 
     def can_profile(self) -> bool:
         return not self.why_no_bricks and now() >= self.rests_until_ns
@@ -110,8 +133,8 @@ class InstrumentedSession:
             self._dtypes = self._dtypes | dtypes
             self.costs.run_on("cpu", self._dtypes)
         cost = total if costs and not lacking else None
-        if batch.sizes:
-            self.known.learn(batch.family, batch.sizes, cost)
+        if batch.sizes and self.known.learn(batch.family, batch.sizes, cost):
+            self.usual = {}
         return cost
 
 
@@ -167,6 +190,7 @@ class Run:
         if step is None or is_others or is_async:
             self._owns_step = True
             step = self._counted.steps(batch.kind).begin(() if is_others else None)
+            step.scope.engine = "ONNX Runtime"
         else:
             _joined.add(step)
         self._step, self._since_ns = step, now()
@@ -183,7 +207,8 @@ class Run:
             step.start_after(now() - self._since_ns)
         elif self.options:
             step.add_overhead(now() - self._since_ns)
-        if not (is_async or session.why_no_bricks):
+        # A user's timer round the run must not get its time, whether or not it is detailed.
+        if not (is_async or session.why_no_bricks) and (not self._owns_step or innermost_brick()):
             self._whole = _WHOLE._begin(step.weight if self.options else 0)
         self._start_ns = now()
 
@@ -256,6 +281,11 @@ class Run:
             step.add_overhead(overhead_ns)
             if self._whole:
                 self._whole.nested_ns += overhead_ns
+            elif (
+                self._has_bricks
+            ):  # the profiler may take longer than the run, and is no part of it
+                step.wall_ns, step.overhead_ns = own_end_ns - step.start_ns, 0
+                step.detail_ns += overhead_ns
             if not step.weight:
                 session.debt_ns += rest_ns(overhead_ns + self._start_ns - self._since_ns)
 

@@ -15,9 +15,12 @@ from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from numpy import ndarray
+
 from otel_opscope.data.vocabulary import as_label
 from otel_opscope.engines.interface import (
     Host,
+    Model,
     add_upkeep,
     after_fork,
     chosen_name,
@@ -31,7 +34,7 @@ from otel_opscope.engines.interface import (
     patch_lock,
 )
 from otel_opscope.engines.onnxruntime.bridge import TINY_MODEL
-from otel_opscope.engines.onnxruntime.inputs import Shaped
+from otel_opscope.engines.onnxruntime.inputs import Shaped, count_nonzero
 from otel_opscope.engines.onnxruntime.pool import note_logging
 from otel_opscope.engines.onnxruntime.runs import InstrumentedSession, Run, follow_cache
 
@@ -64,6 +67,11 @@ def uninstrument(session: Any) -> None:
     _forget(id(session._sess))
 
 
+def counted_as(session: Any) -> Model | None:
+    found = _sessions.get(id(getattr(session, "_sess", None)))
+    return found.counted if found else None
+
+
 def name_of(session: Any) -> str:
     """The hub id or the folder of a file called `model`; else the file's name, or the graph's."""
     if not (path := getattr(session, "_model_path", None)):
@@ -89,7 +97,7 @@ def _forget(key: int) -> None:
     """A session whose pool is logging stays wrapped for its life, so that the log is emptied."""
     with patch_lock():
         if session := _sessions.get(key):
-            session.counted = None
+            session.count_as(None)
             if not session.pool.may_log:
                 del _sessions[key]
         if _patches and not (_sessions or _finding):
@@ -130,46 +138,79 @@ def _on_new_session(original: Callable[..., Any], session: Any, *args: Any, **kw
 
 
 def _timed(original: Callable[..., Any], options_at: int, feed_in: Feed) -> Callable[..., Any]:
+    """A run leaves the caches cold, so each line here takes a microsecond, and a call several."""
+
     @functools.wraps(original)
     def run(self: Any, *args: Any) -> Any:  # `Pool` knows a run by these two names
         if (session := _sessions.get(id(self))) is None:
             return original(self, *args)
         if not (pool := session.pool).is_settled:
             pool.wait()
-        start_ns, since_ns, outer = now(), host_now(), open_step()
-        step = general = None
+        start_ns, usual, step = now(), None, None
         try:
-            try:
-                if counted := session.counted:
-                    batch = session.inputs.read(feed_in(args))
-                    has_options = args[options_at] is not None
-                    if batch.kind != "forward":
-                        follow_cache(counted, batch)
-                    step = session.begin_plain(counted, batch, has_options, since_ns)
-                    if step is None and is_enabled():
-                        general = Run(session, counted, batch)
-                        general.begin(has_options, is_async=False)
-                        add_upkeep(since_ns)
-                        if general.options:
-                            args = (*args[:options_at], general.options, *args[options_at + 1 :])
-            except Exception as error:
-                fault(error)
+            if session.usual and type(given := feed_in(args).get(session.telling)) is ndarray:
+                tokens = int(count_nonzero(given)) if session.has_mask else None
+                padding = None if tokens is None else given.size - tokens
+                usual = session.usual.get((given.shape, not padding))
+            if not (usual and (step := usual[0].begin_plain(None, start_ns))):
+                return _run(original, self, args, session, feed_in(args), options_at, start_ns)
+            _, rows, written, flops, moved, flops_a_pad, bytes_a_pad = usual
+            if padding:
+                flops, moved = flops - padding * flops_a_pad, moved - padding * bytes_a_pad
+            session.costs.charge(step, (flops, moved, 0, 0, 0, 0))
             result = original(self, *args)
-            if step:
-                step.end(*batch.counts, padding_tokens=batch.padding)
-            elif general:
-                _end(general, None)
+            step.end(rows, tokens, tokens, written, padding_tokens=padding)
+            return result
         except BaseException as error:
-            if general:
-                _end(general, error)
-            end_abandoned(outer, error)
+            if usual and (step := open_step()) and step.counter is usual[0]:
+                step.end(error=error)
             raise
         finally:
             if pool.may_log:
                 note_logging(now() - start_ns)
-        return result
 
     return run
+
+
+def _run(
+    original: Callable[..., Any],
+    native: Any,
+    args: tuple[Any, ...],
+    session: InstrumentedSession,
+    feed: Mapping[str, Any],
+    options_at: int,
+    start_ns: int,
+) -> Any:
+    """Any run but one of a usual shape."""
+    outer, step, run = open_step(), None, None
+    try:
+        try:
+            if counted := session.counted:
+                batch, has_options = session.inputs.read(feed), args[options_at] is not None
+                if batch.kind != "forward":
+                    follow_cache(counted, batch)
+                step = session.begin_plain(counted, batch, has_options, start_ns)
+                if step is None and is_enabled():
+                    since_ns, run = host_now(), Run(session, counted, batch)
+                    run.begin(has_options, is_async=False)
+                    add_upkeep(since_ns)
+                    if run.options:
+                        args = (*args[:options_at], run.options, *args[options_at + 1 :])
+                elif step and batch.kind == "forward":
+                    session.make_usual(step.counter, batch, feed)
+        except Exception as error:
+            fault(error)
+        result = original(native, *args)
+        if step:
+            step.end(*batch.counts, padding_tokens=batch.padding)
+        elif run:
+            _end(run, None)
+        return result
+    except BaseException as error:
+        if run:
+            _end(run, error)
+        end_abandoned(outer, error)
+        raise
 
 
 def _end(run: Run, error: BaseException | None) -> None:
