@@ -30,7 +30,7 @@ from huggingface_hub import hf_hub_download
 
 import otel_opscope as opscope
 from benchmarks.exporting import SCRAPE_SECONDS, exporting, free_port
-from benchmarks.pairing import Ratio, in_turns, judged, ratio
+from benchmarks.pairing import Ratio, difference, in_turns, judged, ratio
 from otel_opscope.core.ledger import ledger
 from otel_opscope.testing import capture
 
@@ -38,7 +38,7 @@ Feed = dict[str, numpy.ndarray]
 FILES = {"float": "onnx/model.onnx", "int8": "onnx/model_quantized.onnx"}
 NATIVE = onnxruntime.capi._pybind_state.InferenceSession
 BARE_RUN = vars(NATIVE)["run"]
-SHORTEST_SECONDS, RUNS_A_TURN, WARM_UP_SECONDS = 0.004, 4, 4
+SHORTEST_SECONDS, RUNS_A_TURN, WARM_UP_SECONDS = 0.004, 4, 9
 PEAKS = {"peak_flops_per_second": 1e11, "peak_bytes_per_second": 1e10}  # any will do
 # The peer's categories come from MiniLM's node names, which ours do not.
 CATEGORIES = (
@@ -71,7 +71,7 @@ def text(*lengths: int) -> Feed:
 
 def shortest_length(session: Any) -> int:
     def seconds(length: int) -> float:
-        return min(timeit.repeat(partial(session.run, None, text(length, 1)), number=1, repeat=5))
+        return min(timeit.repeat(partial(session.run, None, text(length, 1)), number=1, repeat=25))
 
     return next(each for each in itertools.count(4, 2) if seconds(each) >= SHORTEST_SECONDS)
 
@@ -110,8 +110,12 @@ def cost(kind: str, threads: int, seconds: float) -> None:
 
     in_turns({"ours": partial(turn, "ours")}, WARM_UP_SECONDS)
     at_first, others = opscope.snapshot().overhead_ns, _our_threads_seconds()
+    # Our threads work by the wall clock, so their share is taken while our arm runs alone.
+    alone = in_turns({"ours": partial(turn, "ours")}, SCRAPE_SECONDS)
+    share = (_our_threads_seconds() - others) / sum(alone["ours"])
+    before = opscope.snapshot().overhead_ns
     times = in_turns({arm: partial(turn, arm) for arm in arms}, seconds)
-    share, profile = (_our_threads_seconds() - others) / sum(times["ours"]), opscope.snapshot()
+    profile = opscope.snapshot()
     NATIVE.run = ours
     for session in sessions["ours"]:
         opscope.uninstrument(session)
@@ -123,7 +127,9 @@ def cost(kind: str, threads: int, seconds: float) -> None:
     run_ms, (row,) = statistics.median(bare) / RUNS_A_TURN * 1e3, profile.steps
     print(f"MiniLM, {kind}, {threads} thread(s), runs of {run_ms:.1f} ms, exporting and scraped")
     print(f"  ours / bare: {found:.4f}; target 1.01: {verdict}\n  control: {control:.4f}")
-    counted = (profile.overhead_ns - at_first) / 1e9 / sum(bare)
+    counted = (profile.overhead_ns - before) / 1e9 / sum(bare)
+    extra = difference(times["ours"], bare).value / RUNS_A_TURN
+    print(f"  a plain step adds {extra * 1e6:.0f} µs")
     print(f"  by our overhead counter: {1 + counted:.4f}; our other threads: {share:.4f}")
     print(f"  before that, {at_first / 1e6:.0f} ms in the first {WARM_UP_SECONDS} s")
     print(f"  of {row.count:,} steps, {row.detailed} were detailed, {row.floored_steps:,} floored")

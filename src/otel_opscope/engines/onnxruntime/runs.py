@@ -281,9 +281,7 @@ class Run:
             step.add_overhead(overhead_ns)
             if self._whole:
                 self._whole.nested_ns += overhead_ns
-            elif (
-                self._has_bricks
-            ):  # the profiler may take longer than the run, and is no part of it
+            elif self._has_bricks:  # the profiler can take longer than the run, and is left out
                 step.wall_ns, step.overhead_ns = own_end_ns - step.start_ns, 0
                 step.detail_ns += overhead_ns
             if not step.weight:
