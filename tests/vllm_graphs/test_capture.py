@@ -18,7 +18,7 @@ from vllm.forward_context import BatchDescriptor, set_forward_context
 from vllm.platforms import current_platform
 
 import otel_opscope as opscope
-from otel_opscope.engines.vllm import layer_costs
+from otel_opscope.engines.torch.served import layers as served
 from otel_opscope.engines.vllm.model import WorkersModel
 
 # With 40 layers, 51 sizes make 2,091 pieces. vLLM captures those first, and the largest first.
@@ -138,9 +138,9 @@ def test_a_compiled_step_that_the_device_times_knows_its_batch(gpu):
     for _ in range(8):
         with opscope.step("prefill") as step:
             running = model.begin(step, scheduled)
-            known.append((lengths := layer_costs.batch.get()) and lengths.causal(None))
+            known.append((lengths := served.batch.get()) and lengths.causal(None))
             running.end()
-            assert layer_costs.batch.get() is None
+            assert served.batch.get() is None
         machine.synchronize()
     # Five queries after two cached tokens see 3, 4, 5, 6 and 7 of the 7 keys.
     assert known == [None, None, None, (25, 7)] * 2

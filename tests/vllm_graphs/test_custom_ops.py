@@ -18,7 +18,7 @@ from vllm.v1.metrics import perf
 
 from otel_opscope.engines.torch.cuda.recording import Recording
 from otel_opscope.engines.torch.cuda.weights import weights_of
-from otel_opscope.engines.vllm import layer_costs
+from otel_opscope.engines.torch.served.layers import Lengths, batch
 from otel_opscope.engines.vllm.model import WorkersModel
 from otel_opscope.ops.operand import Operand
 from otel_opscope.ops.table import op_rule
@@ -87,15 +87,14 @@ def call_of(layer, op, *arguments):
 
 
 def decoding(contexts=CONTEXTS):
-    batch = perf.ExecutionContext()
+    step = perf.ExecutionContext()
     for context in contexts:
-        batch.add(1, context, is_prefill=False)
-    return batch
+        step.add(1, context, is_prefill=False)
+    return step
 
 
 def attention(rows, **options):
     layer = Attention(HEADS, HEAD, 1.0, KEY_HEADS, prefix=f"layers.{rows}.attn", **options)
-    layer.use_mm_prefix = False
     query, key = torch.ones(rows, HEADS, HEAD), torch.ones(rows, KEY_HEADS, HEAD)
     name = _encode_layer_name(layer.layer_name)
     return (
@@ -130,11 +129,11 @@ def test_captured_attention_has_no_cost_where_sums_do_not_give_the_pairs():
 
 
 def test_attention_between_graphs_follows_the_batch_where_it_is_known():
-    token = layer_costs.batch.set(layer_costs.Lengths([(0, 3), (9, 1)]))
+    token = batch.set(Lengths([(0, 3), (9, 1)]))
     try:
         read, _ = attention(rows=8)
     finally:
-        layer_costs.batch.reset(token)
+        batch.reset(token)
     assert read.cost.flops == 4 * HEAD * HEADS * (6 + 10)
 
 
@@ -171,6 +170,7 @@ def test_experts_are_found_by_their_layers_name():
 
     moved = BYTES * (2 * 3 * 64 * 128 + 2 * 64)
     assert (experts(1).brick, *experts(1).cost[:2]) == ("MoeExperts", 2 * 2 * 3 * 64 * 128, moved)
+    assert experts(5).cost.flops == 5 * 2 * 2 * 3 * 64 * 128
 
 
 def test_marlin_is_named_by_its_packed_weight():

@@ -156,8 +156,10 @@ class ServersOwnParameter(torch.nn.Parameter):
 def test_compiled_products_are_named_by_their_weights_and_nothing_compiles_again(pretend, kind):
     machine, _ = pretend(device_timing="full")
     model, given, compiled = llama(), tokens(), []
+    with machine.capturing():  # its weights are first seen before this one is replaced
+        machine.kernel("first")
     down = model.model.layers[0].mlp.down_proj
-    down.weight = kind(down.weight.data, requires_grad=False)
+    down.weight = kind(down.weight.data.clone(), requires_grad=False)
 
     def backend(code, _):
         compiled.append(code)

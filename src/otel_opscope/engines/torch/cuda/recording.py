@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from otel_opscope.engines.device_interface import begin_own_time, guarded_wrapper
 from otel_opscope.engines.interface import Call, Op, Patch, guarded, op_timer, patch_lock
 from otel_opscope.engines.torch.compilation import never_compiled
+from otel_opscope.engines.torch.compiled.weights import address_of
 from otel_opscope.engines.torch.cuda.parts import BrickCall, as_run, kernel_part, op_part
 from otel_opscope.engines.torch.cuda.state import gpu
 from otel_opscope.engines.torch.eager.operands import describe
@@ -33,13 +33,13 @@ def open_recording() -> "Recording | None":
 class Weights(NamedTuple):
     """What names the ops of compiled code, in which no module is called."""
 
-    products: Mapping[int, tuple[str, str]] = {}
+    products: Mapping[int, tuple[str, str | None]] = {}
     """By its weight's address, a product's brick and module."""
     groups_by_width: Mapping[int, int] = {}
-    custom_ops: Mapping[tuple[str, str], tuple[str, Callable[..., Any]]] = {}
+    custom_ops: Mapping[tuple[str, str], tuple[str | None, Callable[..., Any]]] = {}
     """By a layer's name and an op's brick, the module and the cost of the op's arguments."""
 
-    def product_in(self, arguments: Iterable[Any]) -> tuple[str, str] | None:
+    def product_in(self, arguments: Iterable[Any]) -> tuple[str, str | None] | None:
         return next(filter(None, map(self.products.get, map(address_of, arguments))), None)
 
 
@@ -270,11 +270,3 @@ def _launch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def issuing(name: str, weight: int) -> Call:
     """An open thunk that counts `weight` times."""
     return op_timer(Op(name, device=None))._begin(weight)
-
-
-def address_of(value: Any) -> int:
-    """Where a tensor's data is; 0 for a wrapper, such as a distributed tensor, which has none."""
-    if getattr(type(value), "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__:
-        return 0
-    with torch._C.DisableTorchFunctionSubclass():
-        return int(value.data_ptr()) if value.layout == torch.strided else 0
