@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 _HEALTH_CHECK = "HEALTH_CHECK"
 # A prompt's samples follow it within a moment, unless their caller has gone.
 _SAMPLES_WITHIN_NS = 10_000_000_000
-_id_of = attrgetter("rid")
+_id_of, _output_of, _ending_of = map(attrgetter, ("rid", "output_ids", "finished_reason"))
 
 
 @dataclass(slots=True)
@@ -56,8 +56,10 @@ class SchedulerWatcher:
         self._scheduler, self._model, self._host = scheduler, model, Host("sglang")
         self._counted, self._requests, self._flight = Host.model(name), Scheduler(), Flight()
         self._followed: dict[str, _Followed] = {}
-        self._prompt_tokens: dict[int, int | None] = {}
-        """Of the batches in flight."""
+        self._steady: list[Any] = []
+        """Those of the last result, if all are past their first token. Theirs is counted as one."""
+        self._steady_ids: list[str] = []
+        self._steady_lengths: list[int] = []
         self._report_at_ns = self._preempted = self._choosing_ns = 0
         self._drafts: int = getattr(scheduler.server_args, "speculative_num_draft_tokens", 0) or 0
         self._pass: Pass | None = None
@@ -76,6 +78,7 @@ class SchedulerWatcher:
             return
         if (known := self._followed.get(id)) and known.theirs is theirs:  # SGLang says "retracted"
             self._preempted += 1
+            self._end_steady()
             return
         self._settle(id)
         arrival, generates = arrival_of(theirs), self._scheduler.is_generation
@@ -115,6 +118,7 @@ class SchedulerWatcher:
         except BaseException as error:
             if step:
                 self._issued(step)
+                step.input_tokens = step.cached_tokens = None
                 self._flight.answered(number, now(), error)
             raise
         if step:
@@ -137,7 +141,7 @@ class SchedulerWatcher:
             batch = Batch("forward")
         step = batch.begin(self._counted)
         self._flight.add(number, step, True)
-        self._prompt_tokens[number] = batch.input_tokens
+        step.input_tokens = batch.input_tokens
         if (model := self._model) and lengths:
             try:
                 self._pass = self._charge(model, step, lengths)
@@ -157,7 +161,7 @@ class SchedulerWatcher:
         return model.begin(step, [(each - 1, 1) for each in lengths] if is_plain else lengths)
 
     def _read_decode(self, theirs: Any) -> tuple[Batch, list[Any]]:
-        ids = list(map(_id_of, theirs.reqs))
+        ids = self._steady_ids if theirs.reqs == self._steady else list(map(_id_of, theirs.reqs))
         if not self._drafts:
             lengths = theirs.seq_lens_cpu.tolist()
             return self._requests.read_decode(ids, sum(lengths)), lengths
@@ -194,12 +198,13 @@ class SchedulerWatcher:
             except Exception as error:
                 features.failed("output_tokens", error)
                 written, finished = None, [each.rid for each in batch.reqs if each.finished()]
-            prompt_tokens = self._prompt_tokens.pop(number, None)
             if step := self._flight.land(number, at_ns):
                 self._counted.add_phase(SCHEDULING, step.kind, self._choosing_ns + done_ns - at_ns)
                 drafts = self._drafts and step.kind == "decode"
                 counts = self._count_drafts(batch, *args, **kwargs) if drafts else {}
-                step.end(None, None, prompt_tokens, written, **counts)
+                step.end(None, None, None, written, **counts)
+            elif written and is_enabled():
+                features.miss("output_tokens", "a result belongs to no batch that we saw")
             for id in finished:
                 self._settle(id)
         except Exception as error:
@@ -209,11 +214,16 @@ class SchedulerWatcher:
 
     def _take_outputs(self, requests: list[Any], at_ns: int) -> tuple[int, list[str]]:
         """How many tokens go out, and who has finished. None is past a stop or the limit."""
-        written, finished, find = 0, [], self._followed.get
-        for theirs in requests:
-            if (followed := find(theirs.rid)) is None:
+        lengths = list(map(len, map(_output_of, requests)))
+        if requests == self._steady and not any(map(_ending_of, requests)):
+            written, self._steady_lengths = sum(lengths) - sum(self._steady_lengths), lengths
+            return written, []
+        self._end_steady()
+        written, finished, is_steady = 0, [], True
+        for theirs, total in zip(requests, lengths, strict=True):
+            if (followed := self._followed.get(theirs.rid)) is None or followed.theirs is not theirs:
+                is_steady = False
                 continue
-            total = len(theirs.output_ids)
             if theirs.finished_reason is not None:
                 finished.append(theirs.rid)
                 total = len(theirs.output_ids_through_stop)
@@ -222,7 +232,16 @@ class SchedulerWatcher:
                 if not followed.told:
                     followed.told = total
                     self._requests.wrote(theirs.rid, total, at_ns)
+            is_steady &= bool(followed.told) and total == followed.written
+        if is_steady and not finished:
+            self._steady, self._steady_lengths = requests.copy(), lengths
+            self._steady_ids = list(map(_id_of, requests))
         return written, finished
+
+    def _end_steady(self) -> None:
+        for id, written in zip(self._steady_ids, self._steady_lengths, strict=True):
+            self._followed[id].written = written
+        self._steady, self._steady_ids, self._steady_lengths = [], [], []
 
     def _count_drafts(self, batch: Any, result: Any) -> dict[str, Any]:
         with features.trying("draft_tokens"):
@@ -237,8 +256,10 @@ class SchedulerWatcher:
 
     def _settle(self, id: str) -> None:
         """An abort is no failure, unless SGLang gives the caller an error for it."""
-        if (followed := self._followed.pop(id, None)) is None:
+        if id not in self._followed:
             return
+        self._end_steady()
+        followed = self._followed.pop(id)
         theirs, sequence, self._report_at_ns = followed.theirs, self._requests.sequences[id], 0
         if followed.written > followed.told:
             self._requests.wrote(id, followed.written - followed.told, now())
