@@ -3,9 +3,10 @@
 import itertools
 import json
 import random
+import signal
 
 import pytest
-from live_servers import HEAD, HEADS, HIDDEN, KEY_HEADS, LAYERS, VOCABULARY, WIDE, greedy
+from live_servers import HEAD, HEADS, HIDDEN, KEY_HEADS, LAYERS, RANK, VOCABULARY, WIDE, greedy
 
 PRODUCTS = {
     "QkvProjection": HIDDEN * (HEADS + 2 * KEY_HEADS) * HEAD,
@@ -141,13 +142,36 @@ class DetailedChecks:
         assert {x: counted("opscope_brick_duration_seconds_count", brick=x) for x in calls} == calls
 
 
-def check_shutdown(server):
+def check_adapter(server, **options):
+    _, counted = counting(server, lambda: server.complete(new_prompt(7), 1, **options))
+    elements = PRODUCTS["OutputProjection"] + RANK * (HEADS * HEAD + HIDDEN)
+    for brick, each in {**PRODUCTS, "OutputProjection": elements}.items():
+        assert counted("opscope_brick_flops_total", brick=brick) == 7 * LAYERS * 2 * each
+
+
+def check_drafts(server, oracle):
+    """Returns what was counted, and the drafts that were accepted and rejected."""
+    prompt, bias = new_prompt(6), {5: 100.0, 6: 100.0}
+    # With only two words to choose from, the past predicts some of the future.
+    answer, counted = counting(server, lambda: server.complete(prompt, 40, logit_bias=bias))
+    assert words(answer) == greedy(oracle, prompt, 40, sequence_bias={(x,): bias[x] for x in bias})
+    assert tokens(counted) == usage(answer) == (6, 40)
+    rows = counted("opscope_brick_flops_total", brick="LmHead") / EACH_LOGITS
+    pairs = counted("opscope_brick_flops_total", brick="FusedAttention") / EACH_PAIR
+    expected = (5 + rows) * EACH_POSITION + rows * EACH_LOGITS + pairs * EACH_PAIR
+    assert counted("opscope_step_flops_total") == expected
+    drafts = [counted("opscope_draft_tokens_total", outcome=x) for x in ("accepted", "rejected")]
+    assert min(drafts) > 0
+    return counted, *drafts
+
+
+def check_shutdown(server, number=signal.SIGTERM):
     """The last request ends just before it, and nobody has scraped since."""
     before = tokens(server.scrape())
     body = {"model": "tiny", "prompt": new_prompt(4), "max_tokens": 3, "temperature": 0}
     with server.open("/v1/completions", body, traceparent=f"00-{TRACE}-{CALLER}-01") as response:
         answer = json.load(response)
-    profile = server.stop()
+    profile = server.stop(number)
     after = [
         sum(getattr(x, y) or 0 for x in profile.steps) for y in ("input_tokens", "output_tokens")
     ]

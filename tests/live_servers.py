@@ -17,6 +17,7 @@ from otlp_receiver import Receiver
 from prometheus_client.parser import text_string_to_metric_families
 
 LAYERS, HIDDEN, WIDE, HEADS, KEY_HEADS, HEAD, VOCABULARY = 2, 128, 192, 4, 2, 32, 256
+RANK = 4
 PEAK_FLOPS, PEAK_BYTES = 1e12, 1e11
 _START_SECONDS = 500
 
@@ -49,6 +50,20 @@ def make_model(folder, family="Llama", **changes):
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     return model
+
+
+def save_adapter(folder):
+    """A LoRA adapter that changes nothing, on the attention's output alone."""
+    import torch
+    from safetensors.torch import save_file
+
+    folder.mkdir()
+    config = {"r": RANK, "lora_alpha": 8, "target_modules": ["o_proj"], "peft_type": "LORA"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    name = "base_model.model.model.layers.{}.self_attn.o_proj.lora_{}.weight"
+    shapes = {"A": (RANK, HEADS * HEAD), "B": (HIDDEN, RANK)}
+    weights = {name.format(at, x): torch.zeros(shapes[x]) for at in range(LAYERS) for x in shapes}
+    save_file(weights, folder / "adapter_model.safetensors")
 
 
 def greedy(model, prompt, count, **options):
@@ -108,11 +123,11 @@ class Server:
             time.sleep(0.3)
         raise TimeoutError("the server never became idle")
 
-    def stop(self):
-        """As a container's runtime does. Returns the profile that was saved."""
+    def stop(self, number=signal.SIGTERM):
+        """Returns the profile that was saved. Ctrl-C goes to every process, as from a terminal."""
         import otel_opscope
 
-        self.process.send_signal(signal.SIGTERM)
+        (os.killpg if number == signal.SIGINT else os.kill)(self.process.pid, number)
         self.process.wait(120)
         return otel_opscope.load(self.saved)
 
@@ -128,7 +143,7 @@ class Server:
             with suppress(OSError), self.open(path):
                 return
             time.sleep(0.5)
-        raise RuntimeError(f"the server did not start:\n{self.log.read_text()[-8000:]}")
+        raise RuntimeError(f"the server did not start:\n{self.log.read_text()[-3000:]}")
 
 
 @contextmanager

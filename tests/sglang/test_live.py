@@ -1,12 +1,13 @@
 """The real `sglang serve`, on a CPU. Each class starts one server, and its last test stops it."""
 
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from live_checks import DetailedChecks, LiveChecks, check_shutdown
-from live_servers import make_model, serving
+from live_checks import DetailedChecks, LiveChecks, check_adapter, check_drafts, check_shutdown
+from live_servers import make_model, save_adapter, serving
 
 OPTIONS = [
     *("--served-model-name=tiny", "--device=cpu", "--attention-backend=torch_native"),
@@ -36,6 +37,7 @@ def oracle(folder):
 def server(request, folder, oracle, tmp_path_factory):
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", folder, *OPTIONS]
     here = tmp_path_factory.mktemp(request.cls.__name__)
+    save_adapter(here / "adapter")
     environment = ENVIRONMENT | request.cls.environment
     with serving([*command, *request.cls.options], here, **environment) as started:
         yield started
@@ -58,8 +60,37 @@ class TestInTurnAtTheDefaultBudget(SglangChecks):
     options = ("--disable-overlap-schedule", "--enable-mixed-chunk")
     environment = {}  # noqa: RUF012
 
+    def test_ctrl_c_loses_nothing(self, server):
+        check_shutdown(server, signal.SIGINT)
+
+
+class TestDrafts:
+    options = ("--speculative-algorithm=NGRAM", "--speculative-num-draft-tokens=4")
+    options += ("--speculative-ngram-max-bfs-breadth=1",)
+    environment = {"OPSCOPE_TRACE_EVERY": "1"}  # noqa: RUF012
+
+    def test_drafts_from_ngrams(self, server, oracle):
+        counted, accepted, rejected = check_drafts(server, oracle)
+        steps = counted("opscope_step_duration_seconds_count", step="decode")
+        assert accepted + rejected == 3 * steps == 3 * counted("sglang:spec_verify_calls_total")
+        assert 40 <= 1 + steps + accepted < 40 + 4  # the last step may pass the limit
+
     def test_a_default_shutdown_loses_nothing(self, server):
         check_shutdown(server)
+
+
+class TestAdapters:
+    options = (
+        "--lora-paths",
+        "adapted=adapter",
+        "--max-lora-rank=8",
+        "--lora-backend=torch_native",
+    )
+    environment = {"OPSCOPE_TRACE_EVERY": "1"}  # noqa: RUF012
+
+    def test_an_adapter_costs_its_own_rank(self, server):
+        check_adapter(server, model="tiny:adapted")
+        assert "opscope leaves out" not in server.log.read_text()
 
 
 def test_being_installed_changes_nothing():

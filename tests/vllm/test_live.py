@@ -1,27 +1,22 @@
 """The real `vllm serve`, on a CPU. Each class starts one server, and its last test stops it."""
 
-import json
+import signal
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 from live_checks import (
     EACH_LOGITS,
-    EACH_PAIR,
-    EACH_POSITION,
-    PRODUCTS,
     DetailedChecks,
     LiveChecks,
+    check_adapter,
+    check_drafts,
     check_shutdown,
     counting,
     new_prompt,
-    tokens,
-    usage,
     words,
 )
-from live_servers import HEAD, HEADS, HIDDEN, LAYERS, greedy, make_model, serving
-from safetensors.torch import save_file
+from live_servers import greedy, make_model, save_adapter, serving
 
 OPTIONS = [
     *("--served-model-name=tiny", "--dtype=float32", "--max-model-len=256", "--max-num-seqs=16"),
@@ -29,7 +24,6 @@ OPTIONS = [
     *("--kv-cache-memory-bytes=4000000", "--kernel-config.enable_jit_warmup=false"),
     '-cc.custom_ops=["none"]',
 ]
-RANK = 4
 
 
 @pytest.fixture(scope="module")
@@ -56,21 +50,6 @@ def server(request, folder, oracle, tmp_path_factory):
         **request.cls.environment,
     ) as started:
         yield started
-
-
-def save_adapter(folder):
-    """It changes nothing, and adapts only the queries."""
-    folder.mkdir()
-    config = {"r": RANK, "lora_alpha": 8, "target_modules": ["q_proj"], "peft_type": "LORA"}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    weights = {
-        f"base_model.model.model.layers.{at}.self_attn.q_proj.lora_{side}.weight": torch.zeros(
-            shape
-        )
-        for at in range(LAYERS)
-        for side, shape in (("A", (RANK, HIDDEN)), ("B", (HEADS * HEAD, RANK)))
-    }
-    save_file(weights, folder / "adapter_model.safetensors")
 
 
 class VllmChecks(LiveChecks):
@@ -107,27 +86,50 @@ class TestDraftsAndAdapters:
     environment = {"OPSCOPE_TRACE_EVERY": "1"}  # noqa: RUF012
 
     def test_drafts_from_ngrams(self, server, oracle):
-        prompt = new_prompt(6)
-        # With only two words to choose from, the past predicts some of the future.
-        ask = lambda: server.complete(prompt, 40, logit_bias={5: 100, 6: 100})  # noqa: E731
-        answer, counted = counting(server, ask)
-        bias = {(5,): 100.0, (6,): 100.0}
-        assert words(answer) == greedy(oracle, prompt, 40, sequence_bias=bias)
-        assert tokens(counted) == usage(answer) == (6, 40)
-        accepted = counted("opscope_draft_tokens_total", outcome="accepted")
-        rejected = counted("opscope_draft_tokens_total", outcome="rejected")
-        assert accepted == counted("vllm:spec_decode_num_accepted_tokens_total") > 0
-        assert accepted + rejected == counted("vllm:spec_decode_num_draft_tokens_total") > accepted
-        rows = counted("opscope_brick_flops_total", brick="LmHead") / EACH_LOGITS
-        pairs = counted("opscope_brick_flops_total", brick="FusedAttention") / EACH_PAIR
-        expected = (5 + rows) * EACH_POSITION + rows * EACH_LOGITS + pairs * EACH_PAIR
-        assert counted("opscope_step_flops_total") == expected
+        counted, accepted, rejected = check_drafts(server, oracle)
+        assert accepted == counted("vllm:spec_decode_num_accepted_tokens_total")
+        assert accepted + rejected == counted("vllm:spec_decode_num_draft_tokens_total")
 
     def test_an_adapter_costs_its_own_rank(self, server):
-        _, counted = counting(server, lambda: server.complete(new_prompt(7), 1, model="adapted"))
-        elements = PRODUCTS["QkvProjection"] + RANK * (HIDDEN + HEADS * HEAD)
-        for brick, each in {**PRODUCTS, "QkvProjection": elements}.items():
-            assert counted("opscope_brick_flops_total", brick=brick) == 7 * LAYERS * 2 * each
+        check_adapter(server, model="adapted")
 
-    def test_a_default_shutdown_loses_nothing(self, server):
-        check_shutdown(server)
+    def test_ctrl_c_loses_nothing(self, server):
+        check_shutdown(server, signal.SIGINT)
+
+
+class TestExpertsAndLatentAttention:
+    options = ("--enforce-eager", "--max-num-batched-tokens=256", "--num-gpu-blocks-override=18")
+    environment = {"WITH_GPU_DEFAULTS": "1", "OPSCOPE_TRACE_EVERY": "1"}  # noqa: RUF012
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def folder(cls, tmp_path_factory):
+        return tmp_path_factory.mktemp("deepseek")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def oracle(cls, folder):
+        experts = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+        heads = {"qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
+        latents = {"q_lora_rank": 64, "kv_lora_rank": 512, "num_key_value_heads": 4}
+        routing = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+        routing |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+        return make_model(folder, "DeepseekV3", **experts, **heads, **latents, **routing)
+
+    def test_bricks_and_steps_agree_with_arithmetic(self, server, oracle):
+        prompt = new_prompt(7)
+        answer, counted = counting(server, lambda: server.complete(prompt, 3))
+        assert words(answer) == greedy(oracle, prompt, 3)
+        attention = 128 * (64 + 512 + 64) + 64 * 4 * 96 + 512 * 4 * 64 + 4 * 32 * 128
+        dense, experts, router = 3 * 128 * 192, (2 + 1) * 3 * 128 * 64, 8 * 128
+        products = 9 * 2 * (2 * attention + dense + experts + router) + 3 * EACH_LOGITS
+        expected = products + 45 * 2 * 4 * 2 * (96 + 32)
+        norms = 9 * 4 * (5 * 128 + 2 * (64 + 512))
+        assert counted("opscope_step_flops_total") == expected + norms
+        small = ("RmsNorm", "Activation", "RopeEmbedding")
+        small = sum(counted("opscope_brick_flops_total", brick=each) for each in small)
+        assert counted("opscope_brick_flops_total") - small == expected
+
+    def test_the_estimate_is_marked(self, server):
+        assert "MoeExperts are an estimate" in " ".join(server.stop().report().split())
+        assert "opscope leaves out" not in server.log.read_text()

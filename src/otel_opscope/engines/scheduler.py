@@ -38,8 +38,9 @@ _log = logging.getLogger("otel_opscope")
 class Features:
     """What we read from a server. Where a release differs, each is left out by itself, aloud."""
 
-    def __init__(self, server: str) -> None:
-        self.server = server
+    def __init__(self, name: str) -> None:
+        self.name = self.server = name
+        """The second gains the release."""
         self.given_up: set[str] = set()
         self._said: set[str] = set()
         self._disagreements = Counter[str]()

@@ -6,7 +6,7 @@ All else is vLLM's own. Its Triton kernels run in Triton's interpreter.
 import os
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention, silu
 from vllm.platforms.cpu import CpuPlatform
 
 
@@ -34,6 +34,17 @@ def attend(queries, key_cache, value_cache, out, starts, lengths, scale, is_caus
         out[rows] = found[0].transpose(0, 1)
 
 
+def attend_to_latents(out, queries, cache, scale, tables, lengths):
+    for at, length in enumerate(lengths.tolist()):
+        latents = cache[tables[at].long()].flatten(0, -2)[:length]
+        out[at] = (queries[at] @ latents.T * scale).softmax(-1) @ latents[:, : out.shape[-1]]
+
+
+def run_experts(out, rows, gate_up, down, _, __, shares, chosen, *___):
+    gate, up = torch.einsum("rk,renk->ren", rows, gate_up[chosen]).chunk(2, -1)
+    out[:] = torch.einsum("ren,rekn,re->rk", silu(gate) * up, down[chosen], shares)
+
+
 class TorchOnCpu(CpuPlatform):
     @classmethod
     def import_kernels(cls):
@@ -41,6 +52,9 @@ class TorchOnCpu(CpuPlatform):
             dict.fromkeys(("init_cpu_memory_env", "get_scheduler_metadata"), lambda *_: None),
             cpu_attn_reshape_and_cache=store,
             cpu_attention_with_kv_cache=attend,
+            mla_decode_kvcache=attend_to_latents,
+            prepack_moe_weight=lambda weight, packed, _: packed.copy_(weight),
+            cpu_fused_moe=run_experts,
         )
 
     @classmethod

@@ -144,12 +144,14 @@ class SchedulerWatcher:
         step.input_tokens = batch.input_tokens
         if (model := self._model) and lengths:
             try:
-                self._pass = self._charge(model, step, lengths)
+                self._pass = self._charge(model, step, lengths, theirs.reqs)
             except Exception as error:
                 features.failed("step_cost", error)
         return step
 
-    def _charge(self, model: "RunnersModel", step: Step, lengths: list[Any]) -> "Pass | None":
+    def _charge(
+        self, model: "RunnersModel", step: Step, lengths: list[Any], requests: list[Any]
+    ) -> "Pass | None":
         """`lengths` are pairs of cached and new tokens, or totals where each has one new token."""
         if is_plain := step.kind == "decode" and not self._drafts:
             model.charge_decode(step, lengths, step.context_tokens or 0, includes_new=True)
@@ -158,7 +160,8 @@ class SchedulerWatcher:
             model.charge(step, lengths, rows)
         if model.passes_over(step):
             return None
-        return model.begin(step, [(each - 1, 1) for each in lengths] if is_plain else lengths)
+        pairs = [(each - 1, 1) for each in lengths] if is_plain else lengths
+        return model.begin(step, pairs, requests)
 
     def _read_decode(self, theirs: Any) -> tuple[Batch, list[Any]]:
         ids = self._steady_ids if theirs.reqs == self._steady else list(map(_id_of, theirs.reqs))
@@ -207,6 +210,8 @@ class SchedulerWatcher:
                 features.miss("output_tokens", "a result belongs to no batch that we saw")
             for id in finished:
                 self._settle(id)
+            if done_ns > self._report_at_ns:
+                self._report()
         except Exception as error:
             fault(error)
         add_upkeep(since_ns)
@@ -221,7 +226,9 @@ class SchedulerWatcher:
         self._end_steady()
         written, finished, is_steady = 0, [], True
         for theirs, total in zip(requests, lengths, strict=True):
-            if (followed := self._followed.get(theirs.rid)) is None or followed.theirs is not theirs:
+            if (
+                followed := self._followed.get(theirs.rid)
+            ) is None or followed.theirs is not theirs:
                 is_steady = False
                 continue
             if theirs.finished_reason is not None:
@@ -291,9 +298,13 @@ class SchedulerWatcher:
 
     def _report(self) -> None:
         since_ns, preempted, self._preempted = host_now(), self._preempted, 0
+        with features.trying("requests"):
+            # Some end in no batch, as when their cache has been sent to another server.
+            for id in [id for id, each in self._followed.items() if each.theirs.finished_reason]:
+                self._settle(id)
+            self._requests.abandon_idle(now() - _SAMPLES_WITHIN_NS)
         self._report_at_ns = now() + REPORT_EVERY_NS
         with features.trying("load"):
-            self._requests.abandon_idle(now() - _SAMPLES_WITHIN_NS)
             active, queued = len(self._followed), len(self._scheduler.waiting_queue)
             used = self._scheduler.pool_stats_observer.get_pool_stats().get_max_pool_usage()
             self._counted.load(

@@ -1,5 +1,7 @@
 """A scheduler's model, and the layers that only SGLang has."""
 
+from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 from weakref import proxy
@@ -30,12 +32,13 @@ class RunnersModel(ServedModel):
         )
         self._runner = proxy(runner)
 
-    def begin(self, step: Step, lengths: list[tuple[int, int]]) -> ServedPass:
+    def begin(self, step: Step, lengths: list[tuple[int, int]], requests: list[Any]) -> ServedPass:
         runner, kind = self._runner, "decode" if step.kind == "decode" else "prefill"
         graphs = getattr(runner, f"{kind}_cuda_graph_runner", None)
         self.compiled = graphs is not None and type(graphs).__name__ != "EagerRunner"
         running = self.begin_pass(step, lengths)
-        if step.weight:
+        if known := layers.batch.get():
+            known.adapters_in = partial(_adapters_in, runner, requests, lengths)
             running.divert(runner, "forward", partial(_then_sample, running, runner.forward))
         if running.has_bricks:
             running.prepare_until(runner.model, "forward", self.on_host)
@@ -49,6 +52,18 @@ def _then_sample(running: ServedPass, forward: Any, /, *args: Any, **kwargs: Any
     with guarded:
         running.forward_returned(samples=running.kind != "forward")
     return result
+
+
+def _adapters_in(
+    runner: Any, requests: list[Any], lengths: list[tuple[int, int]], layer: nn.Module
+) -> Iterator[tuple[int, int]]:
+    rows, path = Counter[str](), f"{layers.path_of(layer)}.lora_"
+    for request, (_, new) in zip(requests, lengths, strict=True):
+        rows[request.lora_id] += new
+    for id in filter(None, rows):
+        adapter = runner.lora_manager.loras[id]
+        if any(path in name for block in adapter.layers for name in block.weights):
+            yield rows[id], layers.adapter_size(adapter.config.r, layer.lora_a, layer.lora_b)
 
 
 def _attention(

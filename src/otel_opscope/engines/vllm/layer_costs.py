@@ -1,14 +1,16 @@
 """Finds the operands of the layers that only vLLM has: its attention, experts and adapters."""
 
 from collections import Counter
+from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 from weakref import WeakSet
 
 from torch import Tensor, nn
 
-from otel_opscope.engines.torch.eager.operands import Operands, Reader, like, weights
+from otel_opscope.engines.torch.eager.operands import Operands, like, weights
 from otel_opscope.engines.torch.served import layers
-from otel_opscope.engines.torch.served.layers import Lengths, batch, shape_of
+from otel_opscope.engines.torch.served.layers import Lengths, adapter_size, batch, shape_of
 from otel_opscope.ops.operand import Operand
 
 __all__ = ["Lengths", "batch"]
@@ -97,6 +99,8 @@ def experts(runner: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> O
     elements = (2 + config.is_act_and_mul) * hidden * width
     found = layers.routed(inputs[0], runner.routed_experts, *counts, elements)
     dense = [each for each in runner.modules() if hasattr(each, "output_partition_sizes")]
+    if outputs:  # it is run eagerly
+        dense = [each for each in dense if layers.is_only_inside(each, runner)]
     return found and {
         **found,
         "biases": config.has_bias * ((1 + config.is_act_and_mul) * width + hidden),
@@ -105,35 +109,16 @@ def experts(runner: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> O
     }
 
 
-def of_base_layer(read: Reader, layer: nn.Module, *tensors: list[Tensor]) -> Operands:
-    return read(layer.base_layer, *tensors)
-
-
-def adapted_linear(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
+def adapters_in(runner: Any, scheduled: Any, layer: nn.Module) -> Iterator[tuple[int, int]]:
     """At each adapter's own rank, not the greatest, to which vLLM pads it."""
-    if (lengths := batch.get()) is None or lengths.adapters_in is None:
-        return None
-    slices = list(zip(layer.lora_a_stacked, layer.lora_b_stacked, strict=True))
-    adapters = []
-    for rows, ranks in lengths.adapters_in(layer):
-        elements = sum(
-            rank * (a.shape[-1] * a.shape[-2] // b.shape[-1] + b.shape[-2])  # `a` may be a shard
-            for rank, (a, b) in zip(ranks, slices, strict=False)
-        )
-        adapters.append((rows, like(slices[0][0], elements)))
-    return {**layers.linear(layer.base_layer, inputs, outputs), "adapters": adapters}
-
-
-def ranks_in(runner: Any, scheduled: Any, layer: nn.Module) -> list[tuple[int, list[int]]]:
     manager, asked, rows = runner.get_model().lora_manager, runner.lora_state, Counter[int]()
     for id, new in scheduled.num_scheduled_tokens.items():
         if request := asked.lora_requests.get(id):
             rows[request.lora_int_id] += new
-    found = []
     for id, count in rows.items():
         name = next(name for name, each in manager.modules.items() if each is layer)
         if held := manager.get_adapter(id).get_lora(name):
-            parts = held.lora_a if isinstance(held.lora_a, list) else None
-            parts = parts or [held.lora_a] * len(layer.lora_a_stacked)
-            found.append((count, [0 if each is None else len(each) for each in parts]))
-    return found
+            parts = held.lora_a if isinstance(held.lora_a, list) else repeat(held.lora_a)
+            slices = zip(parts, layer.lora_a_stacked, layer.lora_b_stacked, strict=False)
+            sizes = (adapter_size(len(part), a, b) for part, a, b in slices if part is not None)
+            yield count, sum(sizes)

@@ -1,7 +1,6 @@
 """Names the layers that only vLLM has."""
 
 from dataclasses import replace
-from functools import partial
 
 from otel_opscope.engines.torch.eager.layers import Role, as_op
 from otel_opscope.engines.torch.served.layers import (
@@ -9,7 +8,6 @@ from otel_opscope.engines.torch.served.layers import (
     Library,
     as_attention,
     as_experts,
-    linear,
 )
 from otel_opscope.engines.vllm import layer_costs
 from otel_opscope.engines.vllm.batches import features
@@ -33,15 +31,5 @@ _BY_CLASS = {
 }
 
 
-def _adapted(base: Role) -> Role:
-    """One call does the work of the base layer and of the batch's adapters."""
-    if base.read is linear:
-        role = as_op("opscope::adapted_linear", layer_costs.adapted_linear, by_shapes=False)
-        return role.named(base.brick)
-    return replace(
-        base, read=base.read and partial(layer_costs.of_base_layer, base.read), custom_ops=()
-    )
-
-
-LIBRARY = Library(features, "vllm.model_executor.layers.", _BY_CLASS, "vllm.lora.", _adapted)
+LIBRARY = Library(features, "vllm.model_executor.layers.", _BY_CLASS, "vllm.lora.")
 role_of = LIBRARY.role_of

@@ -47,7 +47,7 @@ class WorkersModel(ServedModel):
     def begin(self, step: Step, scheduled: Any) -> ServedPass:
         running = self.begin_pass(step, lengths_in(scheduled))
         if self._adapting and (lengths := layer_costs.batch.get()):
-            lengths.adapters_in = partial(layer_costs.ranks_in, self._adapting, scheduled)
+            lengths.adapters_in = partial(layer_costs.adapters_in, self._adapting, scheduled)
         if running.plan:
             for each in self._bypassed:
                 if (layer := each()) is not None:

@@ -1,7 +1,6 @@
 """Turns automatic instrumentation on in this process, library by library as each is imported."""
 
 import importlib
-import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -41,7 +40,7 @@ def before_killing(pids: list[int]) -> None:
 
     with guarded, suppress(psutil.Error):
         children = (child.pid for pid in pids for child in psutil.Process(pid).children(True))
-        process.place.call_in(list({*pids, *children} - {os.getpid()}))
+        process.place.call_in([*pids, *children])
 
 
 def activate() -> None:

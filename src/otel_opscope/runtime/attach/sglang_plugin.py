@@ -20,16 +20,17 @@ def register() -> None:
         features.name_release(sglang := sys.modules.get("sglang"))
         if hooks.fits(sglang):
             activation.leave_models_to("sglang", hooks.TRIGGERS, hooks.install)
-            activation.leave_models_to("sglang", ["sglang.srt.entrypoints.engine"], _watch_shutdown)
+            activation.leave_models_to("sglang", ["psutil"], _watch_shutdown)
         activation.activate()
 
 
 def _watch_shutdown(host: Host, module: str) -> None:
-    """The server lets its schedulers exit, but `Engine.shutdown` kills them."""
+    """After SIGTERM, SGLang lets its schedulers exit. After Ctrl-C or a crash, it kills them."""
 
-    def kill_process_tree(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        activation.before_killing([os.getpid()])
-        original(*args, **kwargs)
+    def kill(original: Callable[[Any], None], process: Any) -> None:
+        if process.pid != os.getpid():
+            activation.before_killing([process.pid])
+        original(process)
 
     with guarded:
-        host.wrap(sys.modules[module], "kill_process_tree", kill_process_tree)
+        host.wrap(sys.modules[module].Process, "kill", kill)

@@ -4,7 +4,7 @@ Layers are told by their classes' names, so that we import none. No tensor's val
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -41,8 +41,8 @@ _BY_PATH = [(brick, re.compile(rf"(^|\.)({ending})$")) for brick, ending in _PRO
 class Lengths:
     """Each sequence's cached and new tokens."""
 
-    adapters_in: Callable[[nn.Module], list[tuple[int, list[int]]]] | None = None
-    """For a layer, each adapter in the batch: its rows, and its rank in each of the slices."""
+    adapters_in: Callable[[nn.Module], Iterable[tuple[int, int]]] | None = None
+    """For a layer, each adapter in the batch: its rows, and its elements on this rank."""
 
     def __init__(self, sequences: list[tuple[int, int]]) -> None:
         self._sequences = sequences
@@ -66,7 +66,7 @@ class Lengths:
 
 batch: ContextVar[Lengths | None] = ContextVar("opscope_served_batch", default=None)
 """Set during a detailed step. While a graph is captured, the batch is not yet known."""
-_paths: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+_paths: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 _heads: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
 
 
@@ -79,14 +79,13 @@ class Library:
     by_class: Mapping[str, Role]
     adapters: str
     """The package of its LoRA layers."""
-    adapted: Callable[[Role], Role] = lambda base: Role(base.brick)
 
     def role_of(self, module: nn.Module) -> Role | None:
         """None unless it is one of the server's layers, and one op."""
         if not type(module).__module__.startswith(self.adapters):
             role = self._own_role(module)
         elif role := self._own_role(module._modules.get("base_layer")):
-            role = self.adapted(role)
+            role = _adapted(role)
         if role is None or role.read is None:
             return role
         return replace(role, read=partial(self._read_aloud, role.brick, role.read))
@@ -100,8 +99,7 @@ class Library:
             if role := self.by_class.get(kind.__name__) or _BY_CLASS.get(kind.__name__):
                 return role
             if kind.__name__ == "LinearBase":
-                path = getattr(module, "prefix", "") or _paths.get(module, "")
-                named = (brick for brick, ending in _BY_PATH if ending.search(path))
+                named = (brick for brick, ending in _BY_PATH if ending.search(path_of(module)))
                 return LINEAR.named(next(named, "Linear"))
         return None
 
@@ -113,10 +111,44 @@ class Library:
         return found
 
 
+def _adapted(base: Role) -> Role:
+    """One call does the work of the base layer and of the batch's adapters."""
+    if base.read is linear:
+        return as_op("opscope::adapted_linear", _adapted_linear, by_shapes=False).named(base.brick)
+    return replace(base, read=base.read and partial(_of_base_layer, base.read), custom_ops=())
+
+
+def _of_base_layer(read: Reader, layer: nn.Module, *tensors: list[Tensor]) -> Operands:
+    return read(layer.base_layer, *tensors)
+
+
+def _adapted_linear(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
+    if (lengths := batch.get()) is None or lengths.adapters_in is None:
+        return None
+    adapters = [(rows, like(outputs[0], size)) for rows, size in lengths.adapters_in(layer)]
+    return {**linear(layer.base_layer, inputs, outputs), "adapters": adapters}
+
+
+def adapter_size(rank: int, first: Tensor, second: Tensor) -> int:
+    """Its elements, given the server's padded slots for its factors, which may be shards."""
+    padded = first.shape[-2] * first.shape[-1] + second.shape[-2] * second.shape[-1]
+    return int(padded * rank // second.shape[-1])
+
+
+def path_of(layer: nn.Module | None) -> str:
+    return getattr(layer, "prefix", "") or _paths.get(layer, [""])[0]
+
+
+def is_only_inside(part: nn.Module, whole: nn.Module) -> bool:
+    """A part that its whole's parent holds too is a brick of its own."""
+    starts = tuple(f"{path}." for path in _paths.get(whole, ()))
+    return all(path.startswith(starts) for path in _paths.get(part, ()))
+
+
 def note_places(model: nn.Module) -> None:
     """Not every layer knows its path. A logits processor is handed a head that is never called."""
-    for path, module in model.named_modules():
-        _paths[module] = path
+    for path, module in model.named_modules(remove_duplicate=False):
+        _paths.setdefault(module, []).append(path.removesuffix(".base_layer"))
         processor, head = map(module._modules.get, ("logits_processor", "lm_head"))
         head = getattr(head, "base_layer", head)
         if processor is not None and hasattr(head, "num_embeddings_per_partition"):

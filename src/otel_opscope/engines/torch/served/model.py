@@ -29,7 +29,7 @@ class ServedModel:
         add_library(library.package, library.role_of)
         cuda.start()
         layers.note_places(model)
-        self.on_host, self.compiled = on_host, compiled
+        self.on_host, self.compiled, self._engine = on_host, compiled, library.features.name
         self._instrumented = InstrumentedModel(model, name)
         self._instrumented.probes.prepare()
         self._instrumented.learner = self._learner = ServedCosts(model)
@@ -77,7 +77,7 @@ class ServedModel:
 
     def begin_pass(self, step: Step, sequences: list[tuple[int, int]]) -> "ServedPass":
         """Joins the open step, and times the layers if the governor details it."""
-        running = ServedPass(self._instrumented)
+        running, step.scope.engine = ServedPass(self._instrumented), self._engine
         with torch.no_grad():  # as it is about to be, so that no advice says otherwise
             running.begin(step.kind, None, None, self.on_host, self.compiled)
         if step.weight:

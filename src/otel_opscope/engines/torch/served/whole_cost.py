@@ -11,7 +11,7 @@ from otel_opscope.engines.torch.eager.costing import call_cost
 from otel_opscope.engines.torch.eager.layers import EXPERTS, LINEAR, Role, layer_role
 from otel_opscope.engines.torch.eager.operands import describe, narrow_dtype, product_widths
 from otel_opscope.engines.torch.eager.probes import Plan
-from otel_opscope.engines.torch.served.layers import Library, head_of, shape_of
+from otel_opscope.engines.torch.served.layers import Library, head_of, is_only_inside, shape_of
 from otel_opscope.engines.torch.step_costs.gaps import is_matrix
 from otel_opscope.engines.torch.step_costs.learner import CostLearner
 from otel_opscope.engines.torch.tensors import own_parameters, total_bytes
@@ -77,8 +77,13 @@ class _Survey:
 
     def _add_block(self, block: nn.Module) -> None:
         layers = dict(self._layers(block))
-        # Experts are costed with their router, and latent attention with its projection.
-        parts = {part for layer in layers for part in layer.modules() if part is not layer}
+        # Latent attention is costed with its projection, and experts with what only they hold.
+        parts = {
+            part
+            for layer, role in layers.items()
+            for part in layer.modules()
+            if part is not layer and (role.brick == ATTENTION or is_only_inside(part, layer))
+        }
         attention = defaultdict(list)
         for layer, role in layers.items():
             if role.brick == ATTENTION:
@@ -87,8 +92,8 @@ class _Survey:
                 self._add(layer, role, "positions")
         for ways in attention.values():
             self._add_attention(ways)
-        others = [each for each in block.modules() if each not in layers and each not in parts]
-        left_out = total_bytes(x for each in others for x in own_parameters(each) if is_matrix(x))
+        known = {id(weight) for layer in layers for weight in layer.parameters()}
+        left_out = total_bytes(x for x in block.parameters() if is_matrix(x) and id(x) not in known)
         if not attention or left_out > _NEGLIGIBLE * total_bytes(block.parameters()):
             self.gaps.add(type(block).__name__)
 
