@@ -2,6 +2,8 @@
 
 import time
 from functools import partial
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from otel_opscope.engines.interface import Model, Request, now
@@ -19,6 +21,9 @@ _REASONS = {
     "FINISHED_REPETITION": "repetition",
     _FAILED: "error",
 }
+_outputs_of, _id_of, _tokens_of, _reason_of = map(
+    attrgetter, ("outputs", "request_id", "new_token_ids", "finish_reason")
+)
 _COMPLETE = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
 
 
@@ -31,6 +36,9 @@ class Requests(Scheduler):
         """Of those in prefill. After a preemption, their own output has to be read again."""
         self._unreported: dict[str, int] = {}
         """Of those that have written their first tokens, how many they have written since."""
+        self._steady: list[str] = []
+        self._steady_steps = 0
+        """The steps in a row that have given just those one token each, counted as one."""
         self._streamed: set[str] = set()
         """Those whose prompts come in parts. vLLM keeps no totals for them."""
 
@@ -50,17 +58,27 @@ class Requests(Scheduler):
 
     def take_outputs(self, by_client: Any, at_ns: int) -> tuple[int | None, list[str]]:
         """How many tokens go out, and who has finished. None is a rejected draft or past a stop."""
-        written, finished, unreported = 0, [], self._unreported
-        for outputs in by_client.values():
-            for output in outputs.outputs:
-                written += (count := len(output.new_token_ids))
-                if (id := output.request_id) in unreported:
-                    unreported[id] += count
+        outputs = [*chain.from_iterable(map(_outputs_of, by_client.values()))]
+        ids, counts = [*map(_id_of, outputs)], [*map(len, map(_tokens_of, outputs))]
+        finished: list[str] = []
+        if ids == self._steady and counts.count(1) == len(ids):
+            self._steady_steps += 1
+        else:
+            self._end_steady()
+            for id, count, output in zip(ids, counts, outputs, strict=True):
+                if id in self._unreported:
+                    self._unreported[id] += count
                 else:
                     self._take_first(id, count, output, at_ns)
-                if output.finish_reason is not None:
-                    finished.append(id)
-        return None if "output_tokens" in features.given_up else written, finished
+            self._steady = ids if all(map(self._unreported.__contains__, ids)) else []
+        if (reasons := [*map(_reason_of, outputs)]).count(None) < len(ids):
+            finished = [id for id, each in zip(ids, reasons, strict=True) if each is not None]
+        return None if "output_tokens" in features.given_up else sum(counts), finished
+
+    def _end_steady(self) -> None:
+        for id in self._steady if self._steady_steps else ():
+            self._unreported[id] += self._steady_steps
+        self._steady, self._steady_steps = [], 0
 
     def _take_first(self, id: str, count: int, output: Any, at_ns: int) -> None:
         if count and (sequence := self.sequences.get(id)):
@@ -79,6 +97,7 @@ class Requests(Scheduler):
             self.prefill_lengths.pop(id, None)
         if theirs and theirs.is_finished():
             del self._theirs[id]
+            self._end_steady()
             if written := self._unreported.pop(id, 0):
                 self.wrote(id, written, now())
             status = theirs.status.name
@@ -89,6 +108,7 @@ class Requests(Scheduler):
             self.finish(id, _FAILED if status == _FAILED else "", reason)
 
     def end_all(self) -> None:
+        self._end_steady()
         for id, written in self._unreported.items():
             self.wrote(id, written, now())
         super().end_all()
