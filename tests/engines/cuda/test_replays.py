@@ -14,7 +14,7 @@ from engines.cuda.scenes import (
     tokens,
     two_kernels,
 )
-from engines.cuda.stand_in import EVENT_NODE_NS, NODE_PAUSE_NS
+from engines.cuda.stand_in import NODE_PAUSE_NS
 from tiny_models import HIDDEN, LAYERS, VOCABULARY, WIDTH
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -346,7 +346,9 @@ def test_that_spin_is_paid_from_the_budget(repeatable):
     assert answered(machine).steps[0].total_ns < (1 + 0.25) * 120 * plain_ns
 
 
-def test_the_overhead_that_we_show_is_what_twins_added_to_the_steps(repeatable):
+def test_the_overhead_that_we_show_is_what_twins_added_to_the_steps(repeatable, monkeypatch):
+    """Events are slow here, so that the real time of counting the steps is small beside them."""
+    monkeypatch.setattr("engines.cuda.stand_in.EVENT_NODE_NS", event_ns := 2_000_000)
     machine, _ = repeatable(device_timing="full", trace_every=4)
     with machine.capturing() as graph:
         for at in range(200):
@@ -354,9 +356,8 @@ def test_the_overhead_that_we_show_is_what_twins_added_to_the_steps(repeatable):
     before_ns, start_ns = opscope.snapshot().overhead_ns, machine.clock()
     decode(machine, graph, steps=41)
     added_ns = machine.clock() - start_ns - 41 * (20_000 + 200 * (10_000 + NODE_PAUSE_NS))
-    assert added_ns > 10 * 200 * EVENT_NODE_NS
-    # It also holds the real time of counting the steps, which the stand-in's clock does not see.
-    assert added_ns <= answered(machine).overhead_ns - before_ns < 1.5 * added_ns
+    assert added_ns > 10 * 200 * event_ns
+    assert answered(machine).overhead_ns - before_ns == pytest.approx(added_ns, rel=0.25)
 
 
 @pytest.mark.parametrize("level", ["events", "full"])
