@@ -51,6 +51,8 @@ def _overhead(model: Any, seconds: float) -> None:
     plain = [(a + b) / 2 for a, b in zip(times["plain"], times["again"], strict=True)]
     found = ratio(times["ours"], plain)
     print(f"  opscope / uninstrumented: {found:.4f}; target 1.01: {judged(found, 1.01)}")
+    later = ratio(times["ours"][TOKENS:], plain[TOKENS:])
+    print(f"    after the first request, which has the credit for early steps: {later:.4f}")
     print(f"    control, uninstrumented twice: {ratio(times['again'], times['plain']):.4f}")
     print(
         f"    by our overhead counter: {1 + own['overhead'] / sum(plain):.4f}; {len(plain):,} steps"
@@ -170,13 +172,16 @@ def _costs(model: Any, eager_flops: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=240, help="for the cost of leaving us on")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--seconds", type=float, default=480, help="for the cost of leaving us on")
+    parser.add_argument("--cost-only", action="store_true", help="end after that")
+    seconds = (options := parser.parse_args()).seconds
     torch.set_num_threads(1)  # a thread pool would not survive the fork
     print("Compiled generation (SmolLM2-135M, Inductor, a static cache)", flush=True)
     model, eager_flops = compiled_model()
     if seconds:
         _overhead(model, seconds)
+    if options.cost_only:
+        return
     os.environ["OTEL_SDK_DISABLED"] = "true"  # a span for every kernel would slow the steps
     opscope.instrument(model)
     _sum_of_bricks(model, requests=4)
