@@ -8,6 +8,7 @@ NAMES = (
     *("diff", "page", "top", "load", "stall", "forking", "fleet", "soak"),
     *("floors", "peaks", "first_minute", "advice", "causes", "record", "coverage"),
     "llama_cpp",
+    "compiled",
     "pipelines",
 )
 
