@@ -7,9 +7,7 @@ NAMES = (
     *("steps", "timers", "importing", "attribution", "generation", "serving", "torch_trace"),
     *("diff", "page", "top", "load", "stall", "forking", "fleet", "soak"),
     *("floors", "peaks", "first_minute", "advice", "causes", "record", "coverage"),
-    "llama_cpp",
-    "compiled",
-    "pipelines",
+    *("pipelines", "compiled", "onnx_runtime", "llama_cpp", "batching"),
 )
 
 chosen = sys.argv[1:] or NAMES
