@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from otel_opscope.core.patches import held_patches
-from otel_opscope.runtime.attach import activation, vllm_plugin
+from otel_opscope.runtime.attach import activation, sglang_plugin, vllm_plugin
 from otel_opscope.runtime.attach.bootstrap.opscope_engines import ENGINES
 from otel_opscope.runtime.settings import ATTACH_VARIABLE
 
@@ -37,12 +37,11 @@ def main() -> None:
     if torch := sys.modules.get("torch"):
         torch.nn.Linear(2, 2)(torch.ones(1, 2))
     found = set(held_patches())
-    _import("vllm")
-    if "vllm" in sys.modules:  # last, since it takes the place of the others
-        from otel_opscope.engines.vllm import hooks
-
-        vllm_plugin.register()
-        _import(*hooks.TRIGGERS)
+    for server, plugin in (("vllm", vllm_plugin), ("sglang", sglang_plugin)):
+        _import(server)
+        if server in sys.modules:  # last, since it takes the place of the others
+            plugin.register()
+            _import(*importlib.import_module(f"otel_opscope.engines.{server}.hooks").TRIGGERS)
     by_purpose = defaultdict(set)
     for patch in found.union(held_patches()):
         by_purpose[patch.purpose].add(str(patch))

@@ -126,7 +126,7 @@ class Roles:
             return None
         if any(isinstance(child, nn.Embedding) for child in children) and not found:
             return Role("Embedding")
-        if "+" in code.operators:
+        if "+" in code.operators or code.mentions("ffn_boundary"):  # SGLang's carries the residual
             return Role("Residual")
         if holds_attention and _ATTENTION.search(own_name.brick):
             return Role("AttentionGlue")
