@@ -19,6 +19,8 @@ from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
+import numpy
+
 import otel_opscope as opscope
 from benchmarks.exporting import SCRAPE_SECONDS, exporting, free_port, scrape
 from benchmarks.pairing import Ratio, judged, ratio
@@ -27,7 +29,7 @@ from benchmarks.servers import answers, launcher
 _CACHES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 CACHE = Path(os.environ.get("LLAMA_CHECKS") or _CACHES / "otel-opscope" / "llama-cpp")
 MODEL, BY_CATEGORY = (f"{CACHE}/SmolLM2-135M-Instruct-{x}.gguf" for x in ("Q4_K_M", "by-category"))
-_TURN_SECONDS, _BLOCKS, _WARM_UP_SECONDS, _RUN_SECONDS, _RUNS = 0.02, 40, 5, 2, 6
+_TURN_SECONDS, _BLOCKS, _WARM_UP_SECONDS, _RUN_SECONDS, _RUNS = 0.01, 25, 5, 2, 6
 _MEMORY_LIMIT = 8 << 30
 # In BY_CATEGORY, each category's weights have a type of their own, and so a kernel of their own.
 _FUNCTIONS = {
@@ -61,7 +63,7 @@ class Server:
         self.launcher = self._pid = process.pid
         if is_ours:
             self._pid = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
-        self._seconds, self.arrivals = 0.0, []
+        self.seconds, self.arrivals = 0.0, []
         """For each token, the seconds that the server had been given by then."""
         self._ask()
         os.kill(self._pid, signal.SIGSTOP)
@@ -73,6 +75,11 @@ class Server:
         self._stream = socket.create_connection(("127.0.0.1", self._port))
         self._stream.sendall(f"{head}\r\n\r\n{body}".encode())
 
+    def token_seconds(self, start: float, end: float) -> float:
+        """Between two readings of `seconds`. A token that straddles one counts in part."""
+        done = numpy.interp([start, end], self.arrivals, range(len(self.arrivals)))
+        return (end - start) / (done[1] - done[0])
+
     def pin(self, cores: list[int]) -> None:
         for thread in os.listdir(f"/proc/{self._pid}/task"):
             os.sched_setaffinity(int(thread), cores)
@@ -83,13 +90,13 @@ class Server:
         while (left := start + seconds - time.perf_counter()) > 0:
             if select.select([self._stream], [], [], left)[0]:
                 received = self._stream.recv(1 << 16)
-                at = self._seconds + time.perf_counter() - start
+                at = self.seconds + time.perf_counter() - start
                 self.arrivals += [at] * received.count(b'"stop":false')
                 if not received or b'"stop":true' in received:
                     self._stream.close()
                     self._ask()
         os.kill(self._pid, signal.SIGSTOP)
-        self._seconds += time.perf_counter() - start
+        self.seconds += time.perf_counter() - start
 
 
 def launchers_share(server: Server, seconds: float) -> float:
@@ -107,8 +114,8 @@ def launchers_share(server: Server, seconds: float) -> float:
 def speed(tools: Path, threads: int, seconds: float) -> tuple[float, bool]:
     """Returns a token's seconds too.
 
-    Three servers take turns far shorter than the machine's noise, and the same tokens of each are
-    compared. The launcher's time is then added, as if it had to take that from the server.
+    Three servers take turns far shorter than the machine's noise, and are compared over the
+    same rounds. The launcher's time is then added, as if it had to take that from the server.
     """
     with ExitStack() as stack:
         stack.enter_context(exporting())
@@ -118,20 +125,20 @@ def speed(tools: Path, threads: int, seconds: float) -> tuple[float, bool]:
         servers = [Server(stack, tools, threads, is_ours=each == 2) for each in range(3)]
         for server in servers:
             server.pin(sorted(os.sched_getaffinity(0))[-threads:])
-        until = time.monotonic() + seconds / 2
+        until, rounds = time.monotonic() + seconds / 2, []
         while time.monotonic() < until:
             os.kill(servers[2].launcher, signal.SIGSTOP)
             for server in random.sample(servers, 3):
                 server.run_for(_TURN_SECONDS)
             os.kill(servers[2].launcher, signal.SIGCONT)
-            time.sleep(_TURN_SECONDS / 10)
-    tokens = min(len(server.arrivals) for server in servers)
-    ends = range(1, tokens, max(1, tokens // _BLOCKS))
+            time.sleep(_TURN_SECONDS / 5)
+            rounds.append([server.seconds for server in servers])
+    rounds = rounds[len(rounds) // _BLOCKS : -len(rounds) // _BLOCKS : len(rounds) // _BLOCKS]
     bare, control, ours = (
-        [server.arrivals[end] - server.arrivals[start] for start, end in pairwise(ends)]
-        for server in servers
+        [server.token_seconds(start[at], end[at]) for start, end in pairwise(rounds)]
+        for at, server in enumerate(servers)
     )
-    inside, same, each = ratio(bare, ours), ratio(bare, control), sum(bare) / (ends[-1] - 1)
+    inside, same, each = ratio(bare, ours), ratio(bare, control), sum(bare) / len(bare)
     whole = Ratio(*(value / (1 + share) for value in inside))
     verdict = judged(Ratio(1 / whole.value, 1 / whole.high, 1 / whole.low), 1 / 0.99)
     verdict = verdict if same.low <= 1 <= same.high else "void: the control excludes 1"

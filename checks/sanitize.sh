@@ -19,14 +19,17 @@ done
 
 # Python's own allocator would hide its objects from the sanitizer. Leaks are left to the tests of
 # reference counts, because the interpreter itself does not free everything at exit.
+cxx=$(gcc -print-file-name=libstdc++.so)
 run() {
   env -u OPSCOPE_RECORDER PYTHONPATH="$copy" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
-    LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)" \
+    LD_PRELOAD="$(gcc -print-file-name=libasan.so) $cxx" \
     "$python" "$@"
 }
 run -c 'from otel_opscope.core.native import recorder; print(recorder.__file__)' | grep -qF "$copy"
 # Without --capture=sys, a sanitizer's report would be lost with the process.
 run -m pytest --capture=sys -q tests/core tests/ops/test_peak_kernel.py "$@"
+server=$(command -v llama-server) || exit 0
+cxx=$(ldd "$server" | awk '/libstdc/ { print $3 }') # which may be newer than gcc's
 # A server that a sanitizer stops gives no answer, which fails its test.
 run -m pytest -q tests/llama/test_{server,harmless,bindings}.py \
   -k "${LLAMA_TESTS:-equal_usage or experts or sample or understand or hangs}"

@@ -239,7 +239,9 @@ def test_speculative_decoding(tmp_path, gguf_file):
         draft += ["--spec-type", "draft-simple", "-td", 1]
     with Server(tmp_path, gguf_file(), *draft) as server:
         answers = [
-            server.complete(tokens(30, n), 60, logit_bias=[[x, False] for x in LETTERS[:4]])
+            server.complete(
+                tokens(30, n), 60, logit_bias=[[x, False] for x in LETTERS[:4]], cache_prompt=True
+            )
             for n in range(3)
         ]
         metric = server.settled(len(answers))
