@@ -71,9 +71,9 @@ class Server:
     def _ask(self) -> None:
         asked = {"prompt": "Salt is", "n_predict": 256, "ignore_eos": True, "seed": 0}
         body = json.dumps(asked | {"stream": True})
-        head = f"POST /completion HTTP/1.1\r\nConnection: close\r\nContent-Length: {len(body)}"
+        head = "POST /completion HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"
         self._stream = socket.create_connection(("127.0.0.1", self._port))
-        self._stream.sendall(f"{head}\r\n\r\n{body}".encode())
+        self._stream.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
 
     def token_seconds(self, start: float, end: float) -> float:
         """Between two readings of `seconds`. A token that straddles one counts in part."""
@@ -152,8 +152,9 @@ def _decode(tools: Path, model: str, threads: int, tokens: int, every: int, *und
     """The step and the bricks of a run of `llama-bench` that details one step in `every`."""
     with tempfile.NamedTemporaryFile(suffix=".json") as saved:
         bench = [tools / "llama-bench", "-m", model, "-p", 0, "-n", tokens, "-r", 1, "-t", threads]
+        bench += ["--no-warmup", "--delay", 1]  # until the launcher has done its imports
         subprocess.run(
-            [*launcher("0", "--save", saved.name), *under, *map(str, bench), "--no-warmup"],
+            [*launcher("0", "--save", saved.name), *under, *map(str, bench)],
             env={**os.environ, "OPSCOPE_TRACE_EVERY": str(every)},
             capture_output=True,
             check=True,

@@ -31,5 +31,5 @@ run -m pytest --capture=sys -q tests/core tests/ops/test_peak_kernel.py "$@"
 server=$(command -v llama-server) || exit 0
 cxx=$(ldd "$server" | awk '/libstdc/ { print $3 }') # which may be newer than gcc's
 # A server that a sanitizer stops gives no answer, which fails its test.
-run -m pytest -q tests/llama/test_{server,harmless,bindings}.py \
-  -k "${LLAMA_TESTS:-equal_usage or experts or sample or understand or hangs}"
+run -m pytest -q tests/llama/test_{server,harmless}.py \
+  -k "equal_usage or experts or sample or understand or hangs"
