@@ -26,8 +26,8 @@ from otel_opscope.core.steps import Step, StepCounter, end_abandoned, open_step
 __all__ = [
     "CALLBACKS", "NOT_FAILURES", "ByShapes", "Call", "Engine", "Host", "MethodProbe", "Model", "Op",
     "Patch", "PlainCaller", "Probe", "Request", "Step", "StepCosts", "StepCounter", "StepLoop",
-    "Timer", "add_upkeep", "after_fork", "calling_self", "chosen_name", "current_loop",
-    "current_request",
+    "Timer", "add_upkeep", "after_fork", "at_shutdown", "calling_self", "chosen_name",
+    "current_loop", "current_request",
     "current_span", "drop", "end_abandoned", "fault", "fingerprint", "guarded", "host_now",
     "innermost_brick", "is_enabled", "now", "op_timer", "open_request", "open_step", "patch_lock",
     "relay_calls", "rest_ns", "self_in", "swap_probes",
@@ -95,3 +95,8 @@ def patch_lock() -> AbstractContextManager[object]:
 def after_fork(forget: Callable[[], None]) -> None:
     """Has `forget` called in each forked child."""
     ledger.after_fork.append(forget)
+
+
+def at_shutdown(clean_up: Callable[[], None]) -> None:
+    """Has `clean_up` called at `shutdown`, which an exit and a SIGTERM lead to."""
+    ledger.on_shutdown.append(clean_up)
