@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from engines.cuda.scenes import answered, decode, device_bricks, drops, two_kernels
+from torch.utils._python_dispatch import _disable_current_modes
 
 import otel_opscope as opscope
 from otel_opscope.core import device_poller
@@ -164,3 +165,17 @@ def test_a_capture_leaves_alone_the_mode_that_its_step_put_in(pretend):
         compiled(torch.empty(8, 4, device="meta"))
     assert depths[-2:] == [2, 2]  # one is the stand-in's
     assert torch._C._len_torch_dispatch_stack() == 1
+
+
+def test_a_capture_may_end_inside_an_inference_mode_that_began_after_it(pretend):
+    machine, _ = pretend(device_timing="full")
+    graph = torch.cuda.CUDAGraph()
+    # The stand-in's own mode would hide a dispatch key that was left without one.
+    with torch.inference_mode(False), _disable_current_modes():
+        graph.capture_begin()
+        with torch.inference_mode():
+            machine.kernel("first")
+            graph.capture_end()
+        assert torch.ones(2).sum() == 2
+        graph.replay()
+        assert torch._C._len_torch_dispatch_stack() == 0

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from otel_opscope.engines.device_interface import begin_own_time, guarded_wrapper
@@ -94,16 +95,13 @@ class Recording:
         ops.watch_launches()
 
     def stop_watching_ops(self) -> None:
-        """A capture leaves the mode to the step round it. Were it removed inside an inference mode
-        that began later, leaving that would restore its dispatch key, and every op would fail."""
+        """A capture leaves the mode to the step round it."""
         if (ops := _this_thread.watcher) is None or self not in ops.recordings:
             return
         ops.recordings.remove(self)
         if not ops.recordings:
             ops.stop_watching_launches()
-            if _get_current_dispatch_mode() is ops:
-                _this_thread.watcher = None
-                ops.__exit__(None, None, None)
+            remove_idle_watcher(even_in_inference_mode=ops.began_in_inference_mode)
 
     @contextmanager
     def own_time(self) -> Iterator[None]:
@@ -163,6 +161,7 @@ class _OpWatcher(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.recordings: list[Recording] = []
+        self.began_in_inference_mode = torch.is_inference_mode_enabled()
 
     @property
     def recording(self) -> Recording | None:
@@ -251,6 +250,16 @@ class _ThisThread(threading.local):
 
 _this_thread = _ThisThread()
 _launch_patches: dict[type, Patch] = {}
+
+
+def remove_idle_watcher(*, even_in_inference_mode: bool = False) -> None:
+    """An inference mode that began after it would restore its dispatch key on ending, and with no
+    mode there every op would fail."""
+    ops = _this_thread.watcher
+    is_idle = ops and not ops.recordings and _get_current_dispatch_mode() is ops
+    if ops and is_idle and (even_in_inference_mode or not torch.is_inference_mode_enabled()):
+        _this_thread.watcher = None
+        ops.__exit__(None, None, None)
 
 
 def _launch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from otel_opscope.engines.torch.cuda.detailed import PendingTimeline, StepTiming
 from otel_opscope.engines.torch.cuda.driver import DeviceEvent, Stream
 from otel_opscope.engines.torch.cuda.graphs import CapturedGraph, Twin, TwinRun
 from otel_opscope.engines.torch.cuda.readings import StepSize
-from otel_opscope.engines.torch.cuda.recording import issuing
+from otel_opscope.engines.torch.cuda.recording import issuing, remove_idle_watcher
 from otel_opscope.engines.torch.cuda.state import gpu, open_brick
 from otel_opscope.engines.torch.cuda.timeline import Timeline, TimelineResult
 
@@ -171,3 +171,4 @@ class _Launch:
             if self._offset != gpu.driver.random_offset(self._stream.device):
                 graph.refuse("random")
             graph.has_replayed = True
+            remove_idle_watcher()  # its capture may have ended where that could not be done
