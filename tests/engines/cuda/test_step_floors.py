@@ -9,6 +9,8 @@ from torch import nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 import otel_opscope as opscope
+from otel_opscope.engines.torch.first_call_hook import instrumented_as
+from otel_opscope.ops.step_cost import Work
 
 H100_BYTES_A_NS = 3350
 META_AS_H100 = {"peak_bytes_per_second": H100_BYTES_A_NS * 1e9}
@@ -103,6 +105,30 @@ def test_a_model_that_replays_its_own_graph_is_charged_once(pretend):
     model[0].register_forward_hook(lambda *_: graph.replay())
     model(given)
     assert answered(machine).steps[0].flops == 2 * 8 * 64 * 64
+
+
+def test_a_replay_leaves_alone_the_cost_that_continuous_batching_gives_its_step(pretend):
+    machine, _ = pretend()
+    model = opscope.instrument(tiny().to("meta"))
+    model.forward = lambda **_: machine.kernel("paged")
+    with machine.capturing() as graph:
+        model(input_ids=tokens().T, position_ids=tokens().T, read_index=[])
+    with opscope.step("decode") as step:
+        graph.replay()
+        instrumented_as(model).learner.costs.charge(step, Work(8, 100, 100, 0, 0, 8))
+    flops = answered(machine).steps[0].flops
+    assert flops == pytest.approx(2 * 8 * WEIGHTS + 100 * EACH_PAIR, rel=0.02)
+
+
+@pytest.mark.parametrize("level", ["events", "full"])
+def test_a_model_that_was_cast_since_its_last_call_is_costed_as_it_was_captured(pretend, level):
+    machine, _ = pretend(device_timing=level)
+    model = opscope.instrument(nn.Sequential(nn.Linear(64, 64, False)).to("meta"))
+    model(given := torch.empty(8, 64, device="meta"))
+    answered(machine)
+    with machine.capturing() as graph:
+        model.bfloat16()(given.bfloat16())
+    assert step_of(machine, graph).bytes == 2 * 64 * (64 + 2 * 8)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

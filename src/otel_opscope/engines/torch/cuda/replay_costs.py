@@ -17,7 +17,8 @@ from otel_opscope.engines.torch.step_costs.seen_shapes import shapes_of
 from otel_opscope.engines.torch.tensors import named_arguments
 from otel_opscope.ops.step_cost import Work
 
-_ONLY_SHAPED = ("input_ids", "inputs_embeds", "logits_to_keep")
+# Reading these makes no CUDA call. The last marks a call of transformers' continuous batching.
+_ONLY_SHAPED = ("input_ids", "inputs_embeds", "logits_to_keep", "read_index")
 _outermost: ContextVar["CapturedCall | None"] = ContextVar("opscope_captured_call", default=None)
 
 
@@ -45,11 +46,11 @@ class CapturedCall(Forward):
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any, in_dynamo: bool) -> None:
         _outermost.set(self)
-        if self.instrumented.learner.learnt_for is None:
-            self.instrumented.learner.refresh(None, is_held=False)
+        # The model may have been moved or cast, and no replay would notice.
+        self.instrumented.learner.refresh(self.instrumented.probes.plan, is_held=False)
         self.shapes, self.has_cost = shapes_of(args, kwargs), not is_transforming()
         given = named_arguments(self._signature.names, args, kwargs)
-        self._read((), {name: given.get(name) for name in _ONLY_SHAPED})
+        self._read((), {name: given[name] for name in _ONLY_SHAPED if name in given})
         if (text := self._text) is None:
             return
         self._text, mask = None, given.get("attention_mask")
@@ -71,7 +72,8 @@ class CapturedCall(Forward):
         _outermost.set(None)
 
     def _charge_replay(self, step: Step) -> None:
-        if running_pass():  # a model that replays graphs inside its own call is charged there
+        # A model that replays graphs inside its own call is charged there.
+        if self.is_charged_elsewhere or running_pass():
             return
         costs, work = self.instrumented.learner.costs, self.work
         if not self.has_cost:
