@@ -10,8 +10,8 @@ import sysconfig
 import tempfile
 import time
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -37,18 +37,29 @@ def dependencies() -> list[str]:
     return re.findall(r'"([^"]+)"', listed[1])
 
 
-def python(*arguments: str, seconds: float | None = None, **streams: int) -> int:
+@contextmanager
+def started(*arguments: str, **streams: int) -> Iterator[subprocess.Popen[bytes]]:
     """Its whole process group is ended afterwards, since the benchmark freezes its workers."""
     command = [sys.executable, *arguments]
     with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **streams) as child:
         try:
-            return child.wait(seconds)
-        except subprocess.TimeoutExpired:
-            print(f"Stopped after {seconds:.0f} s", file=sys.stderr)
-            return 1
+            yield child
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
+
+
+def python(*arguments: str, **streams: int) -> int:
+    with started(*arguments, **streams) as child:
+        return child.wait()
+
+
+def passes(child: subprocess.Popen[bytes], deadline: float) -> bool:
+    try:
+        return not child.wait(max(0, deadline - time.monotonic()))
+    except subprocess.TimeoutExpired:
+        print("Stopped, since the time is up", file=sys.stderr)
+        return False
 
 
 def works(source: str, *arguments: str) -> bool:
@@ -102,16 +113,18 @@ def main() -> int:
     options, for_benchmark = parser.parse_known_args()
     if options.fetch:
         return fetch(options.fetch)
+    # Its children are in sessions of their own, so only it can end them.
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
     deadline, failed = time.monotonic() + ALL_SECONDS, False
     with tempfile.TemporaryDirectory() as site:
         if lacking := prepare(site):
             parser.exit(2, f"this needs {lacking}\n")
         for part in (each for each in PARTS if each in options.only):
             start, extra = time.monotonic(), for_benchmark if part == "benchmark" else []
-            with ThreadPoolExecutor() as pool:
-                left = max(0, deadline - start)
-                runs = [pool.submit(python, *each, *extra, seconds=left) for each in PARTS[part]]
-            passed = not any(run.result() for run in runs)
+            with ExitStack() as running:
+                runs = [running.enter_context(started(*each, *extra)) for each in PARTS[part]]
+                passed = sum(passes(each, deadline) for each in runs) == len(runs)
             verdict = "passed" if passed else "FAILED"
             print(f"== {part}: {verdict} in {time.monotonic() - start:.0f} s", flush=True)
             failed |= not passed

@@ -2,6 +2,9 @@
 
 import os
 import select
+import signal
+import subprocess
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,17 +40,42 @@ def test_overhead_is_met_only_if_twins_ran(benchmarks, outcome, verdict):
     assert (finding.partition(":")[0], found) == ("graph decode, full", verdict)
 
 
+CHECKING = """
+import sys
+from benchmarks import gpu_check
+gpu_check.prepare = lambda site: None
+gpu_check.PARTS = {"tests": [("-c", sys.argv.pop())]}
+sys.exit(gpu_check.main())
+"""
+WITH_A_WORKER = "import os, time; os.fork() or time.sleep(90); os.write(1, b'found'); "
+
+
+def assert_no_worker_is_left(output):
+    assert select.select([output], [], [], 30)[0]  # a worker would hold the pipe open
+    assert output.read() == b""
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
-@pytest.mark.parametrize("ending", ["time.sleep(600)", "os._exit(3)"])
-def test_a_part_that_hangs_or_dies_fails_keeps_its_output_and_leaves_no_worker(benchmarks, ending):
-    part = f"import os, time; os.fork() or time.sleep(600); os.write(1, b'found'); {ending}"
-    reading, writing = os.pipe()
-    assert benchmarks.gpu_check.python("-c", part, seconds=2, stdout=writing)
-    os.close(writing)
+@pytest.mark.parametrize(("ending", "seconds"), [("time.sleep(90)", 0), ("os._exit(3)", 30)])
+def test_a_part_that_hangs_or_dies_fails_and_leaves_no_worker(benchmarks, ending, seconds):
+    check, (reading, writing) = benchmarks.gpu_check, os.pipe()
     with open(reading, "rb", buffering=0) as output:
-        assert output.read(5) == b"found"
-        assert select.select([output], [], [], 30)[0]  # the worker held the pipe open
-        assert output.read() == b""
+        with check.started("-c", WITH_A_WORKER + ending, stdout=writing) as part:
+            os.close(writing)
+            assert output.read(5) == b"found"
+            assert not check.passes(part, time.monotonic() + seconds)
+        assert_no_worker_is_left(output)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
+def test_a_check_that_is_interrupted_leaves_no_worker_on_the_gpu(benchmarks, ending):
+    part = WITH_A_WORKER + "time.sleep(90)"
+    with benchmarks.gpu_check.started("-c", CHECKING, part, stdout=subprocess.PIPE) as check:
+        assert check.stdout.read(5) == b"found"
+        check.send_signal(ending)
+        assert_no_worker_is_left(check.stdout)
+        assert check.wait(30)
 
 
 def test_the_benchmarks_worker_still_fits_our_code(benchmarks, pretend, monkeypatch):
