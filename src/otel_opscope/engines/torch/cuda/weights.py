@@ -10,7 +10,7 @@ from otel_opscope.engines.torch.compiled.weights import Layer, Layers
 from otel_opscope.engines.torch.cuda.recording import Weights
 from otel_opscope.engines.torch.eager.costing import call_cost
 
-_surveyed: WeakKeyDictionary[nn.Module, tuple[Layers, int]] = WeakKeyDictionary()
+_surveyed: WeakKeyDictionary[nn.Module, Layers] = WeakKeyDictionary()
 
 
 def weights_of(models: Iterable[nn.Module | None]) -> Weights:
@@ -19,10 +19,9 @@ def weights_of(models: Iterable[nn.Module | None]) -> Weights:
     for model in models:
         if model is None:
             continue
-        layers, count = _surveyed.get(model, (None, 0))
-        if not layers or len(found := layers.by_address(products=True)) < count:  # one was replaced
-            found = (layers := Layers(model)).by_address(products=True)
-            _surveyed[model] = layers, len(found)
+        if (layers := _surveyed.get(model)) is None or layers.is_stale:
+            layers = _surveyed[model] = Layers(model)
+        found = layers.by_address(products=True)
         products.update({at: (each.role.brick, each.path) for at, each in found.items()})
         groups_by_width.update(layers.groups_by_width)
         custom_ops.update({key: (x.path, partial(_cost, x)) for key, x in layers.by_name.items()})
