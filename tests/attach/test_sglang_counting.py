@@ -34,7 +34,8 @@ class Scheduler:
 
     def __init__(self):
         self.request_retirer = Record(send_abort_output=lambda *_: None)
-        self.add = SchedulerWatcher(self, "tiny", None).add
+        watcher = SchedulerWatcher(self, "tiny", None)
+        self.add, self.stop = watcher.add, watcher.stop
 
     def get_next_batch_to_run(self):
         pass
@@ -57,14 +58,20 @@ class Scheduler:
         self.process_batch_result(batch, self.run_batch(batch))
 
 
+@pytest.fixture
+def server(seen):
+    yield (scheduler := Scheduler())
+    scheduler.stop()
+
+
 def usage(seen):
     assert seen.profile.dropped == ()
     spans = seen.spans("text_completion tiny")
     return [[x.attributes[f"gen_ai.usage.{y}_tokens"] for y in ("input", "output")] for x in spans]
 
 
-def test_tokens_survive_changes_of_batch_and_a_retraction(seen):
-    server, a, b = Scheduler(), Request("a", 7, 9), Request("b", 3, 6)
+def test_tokens_survive_changes_of_batch_and_a_retraction(seen, server):
+    a, b = Request("a", 7, 9), Request("b", 3, 6)
     for each in (a, b):
         server.add(each)
     server.step(a, b, reads=True)
@@ -80,8 +87,8 @@ def test_tokens_survive_changes_of_batch_and_a_retraction(seen):
     assert seen.metric("opscope_preemptions_total") == 1
 
 
-def test_a_caller_that_leaves_before_its_samples_ends_when_its_prompt_did(seen):
-    server, alone = Scheduler(), Request("a", 7, 0, (None, None, "family", 2))
+def test_a_caller_that_leaves_before_its_samples_ends_when_its_prompt_did(seen, server):
+    alone = Request("a", 7, 0, (None, None, "family", 2))
     server.add(alone)
     seen.clock.advance(1)
     server.step(alone, reads=True)
@@ -93,8 +100,8 @@ def test_a_caller_that_leaves_before_its_samples_ends_when_its_prompt_did(seen):
     assert seconds == pytest.approx(1, abs=0.01)
 
 
-def test_requests_that_end_in_no_batch_are_let_go(seen):
-    server, refused, sent_on = Scheduler(), Request("a", 7, 9), Request("b", 3, 9)
+def test_requests_that_end_in_no_batch_are_let_go(seen, server):
+    refused, sent_on = Request("a", 7, 9), Request("b", 3, 9)
     for each in (refused, sent_on):
         server.add(each)
     refused.end(type="abort", status_code=503)

@@ -20,7 +20,7 @@ MS = 1_000_000
 
 class Theirs(SimpleNamespace):
     pooling_params = trace_headers = status = None
-    resumable = False
+    resumable, num_output_tokens = False, 0
 
     def is_finished(self):
         return self.status is not None
