@@ -235,10 +235,9 @@ def _exported(model: Any, feed: Feed, axes: dict[str, dict[int, str]], folder: s
     import torch
 
     given, path = tuple(map(torch.tensor, feed.values())), f"{folder}/model.onnx"
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        names = {"input_names": list(feed), "dynamic_axes": axes}
-        torch.onnx.export(model.eval(), given, path, dynamo=False, opset_version=18, **names)
+    warnings.simplefilter("ignore")  # of tracing, and of what transformers will rename
+    names = {"input_names": list(feed), "dynamic_axes": axes}
+    torch.onnx.export(model.eval(), given, path, dynamo=False, opset_version=18, **names)
     return load(path)
 
 

@@ -11,6 +11,7 @@ import numpy
 import pytest
 from onnx_graphs import (
     FLOAT,
+    RELEASE,
     chain,
     model,
     needs_profiler,
@@ -43,7 +44,8 @@ def with_vector(served, feed):
     for each in feed.values():
         given.push_back(OrtValue.ortvalue_from_numpy(each)._ortvalue)
     cpu = native.OrtDevice(native.OrtDevice.cpu(), native.OrtDevice.default_memory(), 0)
-    served.run_with_ortvaluevector(None, list(feed), given, ["y"], results, [cpu])
+    options = onnxruntime.RunOptions() if RELEASE < (1, 25) else None  # which those must have
+    served.run_with_ortvaluevector(options, list(feed), given, ["y"], results, [cpu])
     return results[0].numpy()
 
 
