@@ -68,7 +68,12 @@ def on_floors(profile: Aggregates, section: Section) -> Iterator[str]:
             "Its dtype has no known peak FLOP/s, so the floor comes from bytes alone and may be "
             "far too low. On a CPU, `opscope peaks` measures more dtypes."
         )
-    if (allowed.of_peak_flops or 0) > 1:
+    if steps and allowed.ns > section.time_ns and (steps.gpu_ns or 0) > steps.gpu_wall_ns:
+        yield (
+            "Its steps end before the GPU has done their work, so they seem faster than they are. "
+            "Wait for the GPU inside the step."
+        )
+    elif (allowed.of_peak_flops or 0) > 1:
         yield "It beats the roof, so the peak FLOP/s is too low for this device."
     elif allowed.ns > section.time_ns:
         yield "It beats the roof: weights that fit in the cache are read faster than memory allows."

@@ -53,6 +53,15 @@ def test_a_replayed_decode_has_a_gpu_time_a_gap_and_a_floor(pretend, level):
     assert machine.count("cuGraphClone") == 0 or level == "full"
 
 
+def test_a_step_that_does_not_wait_for_the_gpu_is_not_said_to_beat_its_roof(pretend):
+    machine, _ = pretend(peak_bytes_per_second=5e9)
+    graph = captured_decode(machine)
+    step_of(machine, graph, context_tokens=4000)
+    report = opscope.snapshot().report()
+    assert "end before the GPU has done their work" in report
+    assert "beats the roof" not in report
+
+
 def test_its_attention_follows_the_context_and_without_one_it_has_no_cost(pretend):
     machine, _ = pretend()
     graph = captured_decode(machine)
