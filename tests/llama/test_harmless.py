@@ -1,6 +1,7 @@
 """Whatever happens to us, and whatever the release is like, the server goes on answering."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from missing import missing
 from otlp_receiver import wait_until
 from tiny_gguf import LAYERS, QKV
 
+from otel_opscope.cli.run import preloading
 from otel_opscope.engines.llama_cpp import library_path
 
 
@@ -50,7 +52,7 @@ def test_it_exports_none_of_their_names(tool):
         [tool("nm"), "-D", "--defined-only", library_path()], text=True
     )
     names = {line.split()[-1] for line in listed.splitlines() if " T " in line} - {"_init", "_fini"}
-    assert names == {"opscope_attach", "opscope_follow", "opscope_hook"}
+    assert names == {"opscope_attach", "opscope_follow", "opscope_hook", "__asan_default_options"}
 
 
 def test_a_server_that_a_script_starts_is_reached_and_a_kill_loses_nothing(tmp_path, gguf_file):
@@ -146,3 +148,36 @@ def test_the_programs_own_abort_callback_still_aborts(tmp_path, gguf_file, shim)
         profile = server.profile()
     assert (total(profile.steps, "input_tokens"), total(profile.steps, "output_tokens")) == (10, 2)
     assert total(profile.steps, "count", step="prefill") > 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "more", "said"),
+    [(["-no-pie", "-fno-pie"], [], "0 0"), ([], ["refused"], "0 0 -1")],
+    ids=["at a fixed address", "with a bad batch"],
+)
+def test_a_users_own_program(tmp_path, tool, gguf_file, flags, more, said):
+    linked = subprocess.check_output([tool("ldd"), tool("llama-server")], text=True)
+    library = Path(re.search(r"=> (\S*/libllama\.so\S*)", linked)[1])
+    source, program = Path(__file__).with_name("caller.c"), tmp_path / "caller"
+    flags = [*flags, f"-Wl,-rpath,{library.parent},--allow-shlib-undefined"]
+    subprocess.run([tool("cc"), source, library, *flags, "-o", program], check=True)
+    with Launched(tmp_path, ["timeout", 30, program, gguf_file(), *more]) as caller:
+        assert (caller.process.stdout.read().split(), caller.wait()) == (said.split(), 0)
+    steps = caller.saved.steps
+    assert total(steps, "context_tokens") == 4 + 7
+
+
+def test_a_program_that_was_built_with_a_sanitizer_still_starts(tmp_path, tool):
+    build = [tool("cc"), "-fsanitize=address", "-xc", "-", "-o", tmp_path / "checked"]
+    if subprocess.run(build, input=b"int main() { return 7; }").returncode:
+        pytest.skip("this compiler has no AddressSanitizer")
+    with Launched(tmp_path, [tmp_path / "checked"], ASAN_OPTIONS="detect_leaks=0") as program:
+        assert program.wait() == 7
+
+
+def test_a_library_that_would_stop_the_shell_is_not_preloaded(tmp_path, tool, monkeypatch):
+    source, path = b"extern int of_a_newer_libc; int *used = &of_a_newer_libc;", tmp_path / "new.so"
+    subprocess.run([tool("cc"), "-shared", "-xc", "-", "-o", path], input=source, check=True)
+    monkeypatch.setattr(preloading, "library_path", lambda: path)
+    assert preloading.prepare_preload() is None
+    assert "of_a_newer_libc" in preloading.why_not_preloaded()

@@ -67,7 +67,7 @@ def run(chosen: argparse.Namespace) -> int:
         if preload:
             launcher.read_native_servers(preload, details_more=chosen.report)
         _say(launcher.destinations())
-        if "llama" in Path(command[0]).name and (why_not := why_not_preloaded()):
+        if not preload and "llama" in Path(command[0]).name and (why_not := why_not_preloaded()):
             _say(why_not)
         if why_no_peaks:
             _say(why_no_peaks)

@@ -3,6 +3,8 @@
 import os
 import re
 import socket
+import subprocess
+from contextlib import suppress
 from typing import NamedTuple
 
 from otel_opscope.engines.llama_cpp import MISSING, library_path
@@ -21,7 +23,21 @@ def why_not_preloaded() -> str | None:
         return MISSING
     if re.search(r"[\s:$]", str(path)):
         return f"llama.cpp cannot be timed, as LD_PRELOAD cannot hold the path {path}"
+    # A library that needs a newer libc than a program's, as one built under Nix may, stops it dead.
+    with suppress(OSError, subprocess.TimeoutExpired):
+        environment = {**os.environ, "LD_PRELOAD": _libraries()}
+        tried = subprocess.run(
+            ["/bin/sh", "-c", ":"], env=environment, capture_output=True, timeout=5
+        )
+        if tried.returncode:
+            said = os.fsdecode(tried.stderr).partition("\n")[0]
+            return f"llama.cpp cannot be timed, as /bin/sh does not start with our library: {said}"
     return None
+
+
+def _libraries() -> str:
+    """The user's come first, as a sanitizer's must."""
+    return " ".join(filter(None, [os.environ.get("LD_PRELOAD"), str(library_path())]))
 
 
 def prepare_preload() -> Preload | None:
@@ -35,7 +51,5 @@ def prepare_preload() -> Preload | None:
         listener.listen(socket.SOMAXCONN)
     except OSError:
         return None
-    # The user's come first, as a sanitizer's must.
-    libraries = " ".join(filter(None, [os.environ.get("LD_PRELOAD"), str(library_path())]))
-    variables = {"LD_PRELOAD": libraries, VARIABLE: f"{os.getpid()}:{name}:{secret}"}
+    variables = {"LD_PRELOAD": _libraries(), VARIABLE: f"{os.getpid()}:{name}:{secret}"}
     return Preload(listener, secret, variables)

@@ -58,6 +58,7 @@ EXPORTED int opscope_attach(void *library) {
     if (file < 0) return file;
     if (release == NEW) {
         pthread_atfork(NULL, NULL, forget_parent);
+        is_in_global_scope = library == RTLD_DEFAULT;
         release = find_functions(library) ? KNOWN : ODD;
     }
     if (release == KNOWN) redirect_calls();
@@ -111,6 +112,11 @@ static void join_launcher(const char *where) {
     follows_all = file >= 0 && greet(connection, secret, file);
     if (file >= 0) close(file);
     if (connection >= 0 && !follows_all) close(connection), leave_ring();
+}
+
+/* AddressSanitizer ends a program if it is not the first library. We replace nothing that it does. */
+EXPORTED __attribute__((no_sanitize_address)) const char *__asan_default_options(void) {
+    return "verify_asan_link_order=0";
 }
 
 __attribute__((constructor)) static void start(void) {

@@ -94,6 +94,7 @@ struct embedding { const float *data; size_t rows, width; };
     F(int32_t, llama_get_sampled_token_ith, void *, int32_t)                            \
     F(float *, llama_get_embeddings_ith, void *, int32_t)                               \
     F(float *, llama_get_embeddings_seq, void *, int32_t)                               \
+    F(void, llama_sampler_apply, void *, void *)                                        \
     F(void, llama_sampler_accept, void *, int32_t)                                      \
     F(void, llama_sampler_reset, void *)                                                \
     F(void, llama_sampler_free, void *)                                                 \

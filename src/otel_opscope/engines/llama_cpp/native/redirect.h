@@ -14,6 +14,9 @@ static const struct hook { const char *name; void **real, *ours; } HOOKS[] = {
 #define HOOK_ROW(result, name, ...) {#name, (void **)&real.name, (void *)on_##name},
     HOOKED(HOOK_ROW){0}};
 
+/* If so, a call that is not yet bound would find what we found. Otherwise it may be another ggml's. */
+static bool is_in_global_scope;
+
 struct object {
     const struct dl_phdr_info *info;
     const Elf64_Sym *symbols;
@@ -37,7 +40,10 @@ static void redirect_slot(const struct object *object, const Elf64_Rela *entry) 
     uintptr_t own = symbol->st_shndx == SHN_UNDEF ? 0 : base + symbol->st_value;
     /* A CPU back end that is loaded as a plug-in is in nobody's scope. */
     if (!*hook->real && strstr(object->info->dlpi_name, "libggml-cpu")) *hook->real = (void *)own;
-    bool is_unbound = *slot != own && *slot >= base && *slot < object->end;
+    /* A program at a fixed address gives out its own stub as a function's, and that jumps through this slot. */
+    if (!own && symbol->st_value && *hook->real == (void *)(base + symbol->st_value))
+        *hook->real = dlsym(RTLD_NEXT, hook->name);
+    bool is_unbound = is_in_global_scope && *slot != own && *slot >= base && *slot < object->end;
     if (!*hook->real || (*slot != (uintptr_t)*hook->real && !is_unbound)) return;
 
     uintptr_t page_bytes = sysconf(_SC_PAGESIZE), page = (uintptr_t)slot & -page_bytes;

@@ -38,8 +38,8 @@ struct context {
 static struct context *_Atomic contexts[MAX_CONTEXTS];
 static bool follows_all;
 
-/* An output has been read, so the next token that a sampler accepts was made from it. */
-static _Thread_local struct { struct context *context; int32_t index; int64_t since_ns; } sampling;
+/* An output has been read. Once a token is chosen from it, that is the next one that a sampler accepts. */
+static _Thread_local struct { struct context *context; int32_t index; bool has_chosen; int64_t since_ns; } sampling;
 
 #define EACH_CONTEXT(each) \
     for (struct context *each, *_Atomic *at = contexts; ring && at < contexts + MAX_CONTEXTS && (each = *at); at++)
@@ -134,13 +134,7 @@ static bool begin_step(struct context *self) {
         return false;
     }
     step->work = (struct work){0}, step->has_prompt = false, step->overhead_ns = 0;
-    for (struct row *row = step->rows; row < step->rows + count; row++) {
-        if (row->first < 0) row->first = self->memory ? real.llama_memory_seq_pos_max(self->memory, row->sequence) + 1 : 0;
-        add_sequence(&step->work, (int64_t)row->first + row->count, row->count, self->window);
-        if (!self->memory) step->work.pairs += causal_pairs(row->count - 1, 0); /* an encoder sees both ways */
-        step->work.logit_rows += row->outputs;
-        step->has_prompt |= row->outputs != row->count;
-    }
+    for (struct row *row = step->rows; row < step->rows + count; row++) step->has_prompt |= row->outputs != row->count;
     step->thread = thread ? thread : (thread = syscall(SYS_gettid));
     step->event = (struct event){STEP, (char *)(step->rows + count) - (char *)step, self->index, 0, now(), 0};
     sampling.context = NULL, self->embedded = -1, detail = NULL, step->detailing = PLAIN;
@@ -154,9 +148,23 @@ static bool begin_step(struct context *self) {
     return true;
 }
 
+/* Only for a batch that has run: asking after a sequence that does not exist would abort the program. */
+static void add_up_work(struct context *self) {
+    struct step_event *step = &self->step;
+    void *memory = real.llama_get_memory(self->theirs);
+    for (struct row *row = step->rows; (char *)row < (char *)step + step->event.size; row++) {
+        if (row->first < 0 && memory) row->first = real.llama_memory_seq_pos_max(memory, row->sequence) + 1 - row->count;
+        if (row->first < 0) row->first = 0;
+        add_sequence(&step->work, (int64_t)row->first + row->count, row->count, self->window);
+        if (!memory) step->work.pairs += causal_pairs(row->count - 1, 0); /* an encoder sees both ways */
+        step->work.logit_rows += row->outputs;
+    }
+}
+
 static int32_t end_step(struct context *self, int32_t status) {
     struct step_event *step = &self->step;
     step->event.end_ns = now(), step->event.sequence = status;
+    if (!status) add_up_work(self);
     if (step->detailing) {
         step->detailing = end_detail(&self->detail, status) ? TIMED : NOT_TIMED;
         step->overhead_ns = self->detail.overhead_ns;
@@ -299,10 +307,10 @@ static int32_t sequence_at(const struct context *self, int32_t index) {
     return index >= 0 && index < self->token_count ? tokens[index].sequence : -1;
 }
 
-static void note_sampling(void *theirs, int32_t index) {
+static void note_sampling(void *theirs, int32_t index, bool has_chosen) {
     struct context *self = after_waiting(theirs);
-    if (self != sampling.context || index != sampling.index) sampling.since_ns = now();
-    sampling.context = self, sampling.index = index;
+    if (self != sampling.context || index != sampling.index) sampling.since_ns = now(), sampling.has_chosen = false;
+    sampling.context = self, sampling.index = index, sampling.has_chosen |= has_chosen;
 }
 
 static void note_embedding(struct context *self, int32_t sequence) {
@@ -316,12 +324,12 @@ static void on_llama_synchronize(void *theirs) {
 
 static float *on_llama_get_logits_ith(void *theirs, int32_t index) {
     float *logits = real.llama_get_logits_ith(theirs, index);
-    return note_sampling(theirs, index), logits;
+    return note_sampling(theirs, index, false), logits;
 }
 
 static int32_t on_llama_get_sampled_token_ith(void *theirs, int32_t index) {
     int32_t token = real.llama_get_sampled_token_ith(theirs, index);
-    return note_sampling(theirs, index), token;
+    return note_sampling(theirs, index, token >= 0), token; /* a back end may have sampled it */
 }
 
 static float *on_llama_get_embeddings_ith(void *theirs, int32_t index) {
@@ -340,9 +348,15 @@ static float *on_llama_get_embeddings_seq(void *theirs, int32_t sequence) {
 
 /* ---- Samplers and sequences ---- */
 
-/* Only the first after a read is a new token. The rest are a chain's parts, or replay a prompt. */
+/* A read alone makes no token: logits are also read afterwards, for their probabilities. */
+static void on_llama_sampler_apply(void *sampler, void *candidates) {
+    sampling.has_chosen = true;
+    real.llama_sampler_apply(sampler, candidates);
+}
+
+/* Only the first after a choice is a new token. The rest are a chain's parts, or replay a prompt. */
 static void on_llama_sampler_accept(void *sampler, int32_t token) {
-    struct context *self = sampler && ring ? sampling.context : NULL;
+    struct context *self = sampler && ring && sampling.has_chosen ? sampling.context : NULL;
     if (self) sampling.context = NULL;
     real.llama_sampler_accept(sampler, token);
     int32_t sequence = self ? sequence_at(self, sampling.index) : -1;
