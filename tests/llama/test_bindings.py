@@ -77,6 +77,17 @@ def test_a_stream_that_is_left_an_error_and_calls_by_hand(load):
     assert (total(steps, "input_tokens"), total(steps, "output_tokens")) == (7, 3)
 
 
+def test_an_abandoned_stream_does_not_end_a_later_one(load):
+    model = opscope.instrument(load())
+    first, second = (model(tokens(10, n), max_tokens=6, temperature=0, stream=True) for n in (0, 1))
+    next(first), next(second)
+    first.close()
+    list(second)
+    profile = opscope.snapshot()
+    assert (total(profile.steps, "input_tokens"), total(profile.steps, "output_tokens")) == (20, 7)
+    assert row_of(profile.requests).duration.count == 2
+
+
 def test_embeddings(load, gguf_file):
     model = opscope.instrument(load(gguf_file("bert", family="bert"), embedding=True))
     usage = model.create_embedding(["one", "three"])["usage"]

@@ -92,6 +92,34 @@ def test_parallel_slots_a_cached_prompt_and_a_refused_one(tmp_path, gguf_file):
     assert metric("opscope_host_seconds_total", state="running") is not None
 
 
+def test_probabilities_backend_sampling_and_a_shifted_context(tmp_path, gguf_file):
+    """A chat's grammar accepts its template's end, just after logits were read for `n_probs`."""
+    options = ["--chat-template", "chatml", "--jinja", "-c", 1024]
+    options += ["--context-shift"] * has_option("--context-shift")
+    text = {"type": "json_schema", "json_schema": {"schema": {"type": "string"}}}
+    chat = {"messages": [{"role": "user", "content": "hi"}], "response_format": text}
+    with Server(tmp_path, gguf_file(), *options) as server:
+        answers = [
+            server.complete(tokens(12), 9, n_probs=2),
+            server.post("/v1/chat/completions", max_tokens=4, temperature=0, **chat),
+            server.complete(tokens(12), 9, backend_sampling=True),
+            server.complete(tokens(240), 60, n_discard=1),
+        ]
+        assert answers[-1]["usage"]["total_tokens"] > 1024 / 4
+        assert_tokens_equal_usage(server.settled(len(answers)), answers)
+
+
+def test_requests_fail_when_the_cache_is_full(tmp_path, gguf_file):
+    needs_option("--kv-unified")
+    with Server(tmp_path, gguf_file(), "--kv-unified", "-c", 512) as server:
+        with pytest.raises(HTTPError):
+            server.post("/v1/completions", prompt=["a" * 200, "b" * 200], ignore_eos=True)
+        server.complete(tokens(10), 2)
+        server.settled(3)
+        requests = server.profile().requests
+    assert {row.error: row.duration.count for row in requests} == {"LlamaDecodeError": 2, "": 1}
+
+
 def test_what_needs_a_requests_arrival_is_absent(tmp_path, gguf_file):
     with (
         Receiver() as receiver,

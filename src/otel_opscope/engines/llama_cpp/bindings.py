@@ -144,11 +144,11 @@ class _Engine:
     def _tokens(
         self, made: Generator[int, Any, None], model: Any, prompt: Any
     ) -> Generator[int, Any, None]:
-        context, token, sent, error = None, None, None, ""
+        context, request, token, sent, error = None, None, None, None, ""
         with guarded:
             if context := self._follow(model):
                 with self._lock:
-                    context.open_request(len(prompt))
+                    request = context.open_request(len(prompt))
         try:
             while True:
                 self._generating.add(id(model))
@@ -166,8 +166,10 @@ class _Engine:
             raise
         finally:
             made.close()
-            if context:
-                self._read(lambda: context.close_request(error, not _ends_text(model, token)))
+            if context and request:
+                self._read(
+                    lambda: context.close_request(request, error, not _ends_text(model, token))
+                )
 
 
 def _ends_text(model: Any, token: int | None) -> bool:

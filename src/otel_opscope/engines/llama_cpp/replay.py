@@ -126,21 +126,23 @@ class Context:
                 sequence.is_generating, sequence.job.last_ns = True, event[5]
                 sequence.job.request.count_tokens(self._unclaimed_prompt, 1, 1, event[5])
 
-    def open_request(self, prompt_tokens: int) -> None:
+    def open_request(self, prompt_tokens: int) -> Request:
         """For a caller that sees a request arrive. It has the first sequence."""
         self.flush()
         self._release(0)
         self._told = self._job(self.begin().request(), now())
         self._sequences[0], self._prompt_tokens = _Sequence(self._told), prompt_tokens
+        return self._told.request
 
-    def close_request(self, error: str, keeps_last_token: bool) -> None:
+    def close_request(self, request: Request, error: str, keeps_last_token: bool) -> None:
+        if not (job := self._told) or job.request is not request:
+            return  # it was abandoned, and a later one has taken its place
         after = self.pending.after if self.pending else []
         if not keeps_last_token and after and after[-1][0] == TOKEN:
             after[-1] = (*after[-1][:3], -1, *after[-1][4:])
         self.flush()
-        if job := self._told:
-            job.error, job.last_ns, self._told = error, now(), None
-            self._release(0)
+        job.error, job.last_ns, self._told = error, now(), None
+        self._release(0)
 
     def flush(self) -> None:
         """Counts the step that is pending. With no model yet, it was a warm-up."""
@@ -169,6 +171,11 @@ class Context:
             is_left = at not in served and start_ns > each.job.last_ns + _QUIET_NS
             if is_quiet or (is_left and each.is_generating and each.job.running == 1):
                 each.job.request.end_at(each.job.last_ns, each.job.error)
+        stoppers = self._source.problems & ring.STOPS_OPS
+        self.details.times_ops &= not stoppers
+        if self.model and not self.details.times_ops:
+            reasons = ring.problem_texts(stoppers) or [_ON_DEVICE]
+            self.model.note_waste([f"no_bricks:{reasons[0]}"], ())
         if self.model and self._serves_requests:
             self.model.add_time_between_steps(max(0, self._between_ns))
             self._between_ns = min(0, self._between_ns)
@@ -255,7 +262,8 @@ class Context:
             may_decode = first and outputs == tokens and (tokens == 1 or self._has_sampled)
             if sequence and sequence.is_generating and may_decode:
                 drafts += tokens - 1
-                sequence.repeats = sequence.written if first == sequence.first else 0
+                is_again = first == sequence.first and tokens > 1  # or the context was shifted
+                sequence.repeats = sequence.written if is_again else 0
                 goes_on = True
             else:
                 if not sequence or sequence.is_generating or first <= sequence.first:
@@ -312,8 +320,11 @@ class Context:
 
     def _count_failure(self, model: Model, pending: _Pending) -> None:
         *_, status, start_ns, end_ns = pending.event
-        if status != _NO_ROOM:
-            for sequence in filter(None, (self._sequences.get(row[0]) for row in pending.rows)):
+        # A server that gives up releases every slot, in this batch or not.
+        failed = [event[3] for event in pending.after if event[0] == RELEASED]
+        failed += [row[0] for row in pending.rows if status != _NO_ROOM]
+        if failed:
+            for sequence in filter(None, map(self._sequences.get, failed)):
                 sequence.job.error = LlamaDecodeError.__name__
             step = model.steps("prefill" if pending.rest[2] else "decode").begin((), start_ns)
             step.weight = 0
@@ -357,7 +368,7 @@ class Source:
         self.contexts: dict[int, Context] = {}
         self.stepping_threads: set[int] = set()
         self.drafting_ns = self.spent_ns = 0
-        self._lost, self._problems = (0, 0), 0
+        self._lost, self.problems = (0, 0), 0
 
     def read(self, *, may_be_quiet: bool = True) -> int:
         """Counts what has come. Returns how many bytes that was."""
@@ -376,10 +387,6 @@ class Source:
             context.show_open_step(*open_steps.get(index, (0, 0)))
             context.settle(is_quiet and may_be_quiet)
             details = context.details
-            details.times_ops &= not self._problems & ring.STOPS_OPS
-            if context.model and not details.times_ops:
-                reasons = ring.problem_texts(self._problems & ring.STOPS_OPS) or [_ON_DEVICE]
-                context.model.note_waste([f"no_bricks:{reasons[0]}"], ())
             for order in details.orders():
                 self._ring.order(index, *order)
             self.spent_ns, details.spent_ns = self.spent_ns + details.spent_ns, 0
@@ -417,6 +424,6 @@ class Source:
         for what, count, before in zip(("step", "step_event"), lost, self._lost, strict=True):
             if count > before:
                 drop(what, "unread", count - before)
-        for text in ring.problem_texts(problems & ~self._problems):
+        for text in ring.problem_texts(problems & ~self.problems):
             _log.warning("opscope: llama.cpp: %s", text)
-        self._lost, self._problems = lost, problems
+        self._lost, self.problems = lost, problems
