@@ -26,6 +26,7 @@ def with_torch(*, compiled: bool) -> Callable[[], Any]:
 
 
 def with_onnx() -> Callable[[], Any]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or newer releases report to their makers
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -173,7 +173,7 @@ class Process:
                 urgency = governor.observe(
                     step.scope,
                     end_ns=step.start_ns + step.wall_ns,
-                    wall_ns=step.wall_ns,
+                    wall_ns=step.wall_ns + step.detail_ns,  # it takes all of the cost off this
                     weight=step.weight,
                     cost_ns=step.overhead_ns + step.detail_ns,
                     failed=bool(step.error),

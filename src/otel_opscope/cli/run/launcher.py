@@ -69,7 +69,7 @@ class Launcher:
 def final_report(profile: Aggregates, first_steps: Aggregates) -> str:
     """What --report prints: the warm steps, with the cold ones apart."""
     if not (profile.steps or profile.bricks or profile.phases or profile.tiles or profile.thunks):
-        return "Nothing was timed: no torch model was called. `opscope doctor` may say why.\n"
+        return "Nothing was timed: no model was called. `opscope doctor` may say why.\n"
     counts = {row.labels: row.count for row in profile.steps}
     # A kind of step that ran only once is shown cold, rather than not at all.
     repeated = {(r.model, r.step) for r in first_steps.steps if counts.get(r.labels, 0) > r.count}
