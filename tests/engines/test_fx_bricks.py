@@ -6,6 +6,7 @@ import torch
 from profiled import products, profile_of, regions
 from tiny_models import HEAD_SIZE, HEADS, LAYERS, ids, tiny
 from torch import nn
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import otel_opscope as opscope
@@ -57,6 +58,24 @@ def test_a_graph_that_is_edited_runs_its_new_code(live):
     graph.recompile()
     assert torch.equal(graph(x), copy.deepcopy(graph)(x))
     assert (live.brick("Activation").count, live.brick("Elementwise").count) == (1, 1)
+
+
+def test_a_forward_that_wraps_the_graphs_own_still_runs(live):
+    graph = make_fx(lambda x: x.relu())(torch.ones(2))
+    generated = type(graph).forward
+    type(graph).forward = lambda self, x: generated(self, x) + 1
+    assert opscope.instrument(graph)(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_a_lazy_graph_never_runs_the_code_that_it_had_before_an_edit(live):
+    graph = _LazyGraphModule.from_graphmodule(make_fx(lambda x: x.relu())(x := torch.ones(2)))
+    graph(x)
+    (relu,) = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default)
+    relu.target = torch.ops.aten.neg.default
+    graph.recompile()
+    opscope.instrument(graph)
+    assert [graph(x).tolist() for _ in range(2)] == [[-1, -1]] * 2
+    assert "Elementwise" in {name for name, _ in regions()}
 
 
 def test_work_that_is_no_op_is_not_blamed_on_the_wrappers(live):

@@ -5,6 +5,7 @@ The modules are gone, and each node has only their paths and their classes' name
 
 import re
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from torch import SymBool, SymInt, fx, nn
@@ -33,8 +34,10 @@ _OF_CLASSES = {"FusedAttention": "AttentionGlue", "Linear": "", "Conv": "", "Moe
 
 def has_ops(module: nn.Module) -> bool:
     """A graph from `symbolic_trace` has none of ATen's. It calls layers, as any model does."""
-    is_graph = isinstance(module, fx.GraphModule) and "forward" in vars(type(module))
-    return is_graph and "torch.ops." in vars(module).get("_code", "")
+    forward = vars(type(module)).get("forward") if isinstance(module, fx.GraphModule) else None
+    # One from a Python file, such as a wrapper or a lazy graph's stub, is not the graph's code.
+    is_generated = isinstance(forward, FunctionType) and "__name__" not in forward.__globals__
+    return is_generated and "torch.ops." in vars(module).get("_code", "")
 
 
 def has_only_ops(module: Any) -> bool:
