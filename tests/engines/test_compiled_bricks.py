@@ -236,6 +236,17 @@ def test_an_error_inside_a_graph_reaches_the_caller(live):
     assert live.brick("Linear").flops == 2 * 8 * 17
 
 
+def test_weights_can_still_be_swapped_and_keep_their_names(live):
+    model, x = Block(), torch.ones(3, 8)
+    compiled = opscope.instrument(torch.compile(model, dynamic=True))
+    compiled(x)
+    # As `load_state_dict` and `to` do for subclasses of tensors.
+    torch.utils.swap_tensors(model.up.weight, nn.Parameter(torch.ones(32, 8)))
+    model.down.weight = nn.Parameter(torch.ones(8, 32))
+    compiled(x)
+    assert {("UpProjection", "up"), ("DownProjection", "down")} <= regions().keys()
+
+
 TEMPLATES = {"max_autotune": True, "max_autotune_gemm_backends": "CPP"}
 
 

@@ -39,38 +39,44 @@ class Layers:
         self.linear: list[Layer] = []
         self.by_name: dict[tuple[str, str], Layer] = {}
         """By the `layer_name` that a custom op is given, and that op's brick."""
-        self._weights: list[tuple[ref[Tensor], bool, Layer]] = []
+        self._holders: list[tuple[ref[nn.Module], bool, int, Layer]] = []
+        """Modules, whether their weights are products', and the least dimensions that those have.
+
+        A weak reference to a weight would make `swap_tensors`, and so loading or moving it, fail.
+        """
         self.tapes: dict[object, Any] = {}
         """What `Kernels` has worked out from these layers."""
-        self._gone = gone = list[object]()
-
-        def held(weight: Tensor) -> ref[Tensor]:
-            return ref(weight, gone.append)
-
+        self._gone = list[object]()
         for module, (path, role) in roles.found.items():
             bare = Layer(Role("Linear"), as_label(path, "module") or None)
-            if not (role and role.op in _PRODUCTS):  # first, so that a layer that shares one wins
-                self._weights[:0] = ((held(x), True, bare) for x in _own(module) if x.dim() > 1)
+            held = ref(module, self._gone.append)
+            if not (role and role.op in _PRODUCTS) and any(x.dim() > 1 for x in _own(module)):
+                self._holders.insert(0, (held, True, 2, bare))  # a layer that shares one wins
             if role is None:
                 continue
             widths = product_widths(module) if role.op == LINEAR.op else None
-            layer = Layer(role, bare.path, ref(module), widths)
+            layer = Layer(role, bare.path, held, widths)
             self.linear += [layer] * bool(widths)
             for each in role.custom_ops:
                 self.by_name[module.layer_name, each.brick] = layer._replace(role=each)
             is_small = identify_brick(role.brick, role.category)[1] == "Norm"
             if is_small or role.op in _PRODUCTS or role.brick in ("RopeEmbedding", "Embedding"):
-                self._weights += ((held(x), role.op in _PRODUCTS, layer) for x in _own(module))
+                self._holders.append((held, role.op in _PRODUCTS, 0, layer))
 
     @property
     def is_stale(self) -> bool:
-        """Whether a weight has been replaced."""
+        """Whether a layer has been replaced."""
         return bool(self._gone)
 
     def by_address(self, *, products: bool) -> dict[int, Layer]:
         """Those two are apart, as a head may share an embedding's weight. Addresses can change."""
-        found = ((each(), layer) for each, kind, layer in self._weights if kind is products)
-        return {weight.data_ptr(): layer for weight, layer in found if weight is not None}
+        return {
+            weight.data_ptr(): layer
+            for held, kind, least_dimensions, layer in self._holders
+            if kind is products and (module := held()) is not None
+            for weight in _own(module)
+            if weight.dim() >= least_dimensions
+        }
 
 
 def take_by_widths(unused: list[Layer], k: int, n: int) -> Layer | None:
