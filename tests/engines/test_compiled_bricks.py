@@ -247,6 +247,20 @@ def test_weights_can_still_be_swapped_and_keep_their_names(live):
     assert {("UpProjection", "up"), ("DownProjection", "down")} <= regions().keys()
 
 
+def test_a_custom_op_may_have_any_name(live):
+    op = torch.library.custom_op(
+        "tests::func", lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    op.register_fake(torch.empty_like)
+
+    class Custom(nn.Module):
+        def forward(self, x):
+            return op(x)
+
+    assert opscope.instrument(torch.compile(Custom()))(torch.ones(2)).tolist() == [2, 2]
+    assert live.brick("tests::func").count == 1
+
+
 TEMPLATES = {"max_autotune": True, "max_autotune_gemm_backends": "CPP"}
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
+from otel_opscope.engines.interface import guarded
 from otel_opscope.engines.torch.compiled.fused import FusedKernel, definitions
 
 Probing = Callable[[Callable[..., Any], Any], Callable[..., Any]]
@@ -29,16 +30,18 @@ class _View(partial[Any]):
 
     _original: Any
     _probing: Probing
+    func = args = keywords = property()  # an op may have these names, so `partial` must not
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             return getattr(self._original, name)
         found = getattr(self._original, name)
-        if type(self._original).__name__ == "KernelNamespace":
-            op = getattr(torch.ops.aten, _EXTERN_OPS.get(name, name), found)
-            found = self._probing(found, _overload(op) or name)
-        else:
-            found = _view_of(found, self._probing)
+        with guarded:  # the host's own code is asking
+            if type(self._original).__name__ == "KernelNamespace":
+                op = getattr(torch.ops.aten, _EXTERN_OPS.get(name, name), found)
+                found = self._probing(found, _overload(op) or name)
+            else:
+                found = _view_of(found, self._probing)
         return vars(self).setdefault(name, found)
 
 
