@@ -24,6 +24,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.output_code import CompiledFxGraph
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import otel_opscope as opscope
@@ -259,6 +260,45 @@ def test_a_custom_op_may_have_any_name(live):
 
     assert opscope.instrument(torch.compile(Custom()))(torch.ones(2)).tolist() == [2, 2]
     assert live.brick("tests::func").count == 1
+
+
+def test_a_graph_that_reads_its_sizes_from_its_tensors_is_costed_for_each(live):
+    trace = make_fx(lambda x, weight: (x @ weight,), tracing_mode="symbolic")
+    graph = trace(torch.ones(4, 16), torch.ones(16, 16))
+    given = [each.meta["val"] for each in graph.graph.find_nodes(op="placeholder")]
+    product = torch._inductor.compile(graph, given)
+
+    class Direct(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(16, 16))
+
+        def forward(self, x):
+            return product(x, self.weight)[0]
+
+    model = opscope.instrument(Direct())
+    for rows in (4, 40):
+        model(torch.ones(rows, 16))
+    assert products(live.profile).total() == 2 * 44 * 16 * 16
+
+
+def test_regions_are_told_apart_by_a_subclass_of_parameter_too(live):
+    class Loaded(nn.Parameter):
+        pass
+
+    class Product(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = Loaded(torch.ones(16, 16))
+
+        def forward(self, x):
+            return x @ self.weight
+
+    model = nn.Sequential(Product(), Product())
+    for each in model:
+        each.compile()
+    opscope.instrument(model)(torch.ones(4, 16))
+    assert {path for name, path in regions() if name == "Linear"} == {"0", "1"}
 
 
 TEMPLATES = {"max_autotune": True, "max_autotune_gemm_backends": "CPP"}

@@ -96,7 +96,9 @@ class Kernels:
         """`graph` is None if its kernels or their shapes depend on values."""
         key, tapes = None, self._layers.tapes
         with guarded:
-            given = [x if type(x) is int else type(x) is Parameter and id(x) for x in inputs]
+            given = [
+                x if type(x) is int else issubclass(type(x), Parameter) and id(x) for x in inputs
+            ]
             key = graph and (graph, self._in_attention, len(self._unused), *given)
         outer, tape = (self._playing, self._recording), tapes.get(key)
         self._playing, self._recording = iter(tape.timers) if tape else _NO_TAPE, []

@@ -21,7 +21,10 @@ Probing = Callable[[Callable[..., Any], Any], Callable[..., Any]]
 """Makes the probe for a kernel, given what it is: a `FusedKernel`, or one of torch's overloads."""
 # Such an op would get a probe where it wants an op.
 _OP_AS_ARGUMENT = re.compile(r"[(,] ?torch\.ops\.[\w.]+[,)]")
-_IRREGULAR = re.compile(r"^def (true_graph|while_loop)|^ +u\d+ = ", re.M)
+# Branches, loops, sizes that depend on values, and sizes that are not among its inputs.
+_IRREGULAR = re.compile(
+    r"^def (true_graph|while_loop)|^ +(u\d+ = |\w+ = \w+\.(size|stride)\(\))", re.M
+)
 _EXTERN_OPS = {"bias_addmm": "addmm", "mm_dtype": "mm", "bmm_dtype": "bmm", "addmm_dtype": "addmm"}
 
 
