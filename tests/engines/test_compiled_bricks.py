@@ -301,6 +301,17 @@ def test_regions_are_told_apart_by_a_subclass_of_parameter_too(live):
     assert {path for name, path in regions() if name == "Linear"} == {"0", "1"}
 
 
+def test_a_layer_that_calls_a_compiled_function_is_costed_once(live):
+    product = torch.compile(lambda x, weight: x @ weight.T)
+
+    class Fast(nn.Linear):
+        def forward(self, x):
+            return product(x, self.weight)
+
+    opscope.instrument(nn.Sequential(Fast(16, 16, bias=False)))(torch.ones(4, 16))
+    assert (live.brick("Linear").count, live.brick("Linear").flops) == (1, 2 * 4 * 16 * 16)
+
+
 TEMPLATES = {"max_autotune": True, "max_autotune_gemm_backends": "CPP"}
 
 

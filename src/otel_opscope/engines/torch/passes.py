@@ -169,7 +169,8 @@ class Pass:
             probing_ns -= now()
             with guarded:
                 expects = self.plan.survey.has_compiled if self.plan else True
-                self.graphs = CompiledPass(step, instrumented.compiled_code, expects)
+                costed = self.plan.costed if self.plan else ()
+                self.graphs = CompiledPass(step, instrumented.compiled_code, expects, costed)
                 self.graphs.start()
             probing_ns += now()
         is_due = step.is_due or self.plan or instrumented.learner.learnt_for is None

@@ -7,7 +7,7 @@ wrapped while some pass listens, and a listening thread's graph then runs a stan
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextvars import ContextVar
 from functools import cache, partial
 from importlib import import_module
@@ -80,8 +80,14 @@ class CompiledPass:
     _outer: "CompiledPass | None" = None
     _patch: Patch | None = None
 
-    def __init__(self, step: Step, code: CompiledCode, is_compiled: bool) -> None:
-        """With `is_compiled`, Inductor is imported now, as the first call would have it later."""
+    def __init__(
+        self, step: Step, code: CompiledCode, is_compiled: bool, costed: Container[Timer]
+    ) -> None:
+        """With `is_compiled`, Inductor is imported now, as the first call would have it later.
+
+        Kernels inside a `costed` layer are left to it, or their work would count twice.
+        """
+        self._costed = costed
         self._expects_inductor = is_compiled and "torch._dynamo" in sys.modules
         self._step, self._code, self._compilations = step, code, compilations()
         self.first_call = len(step.calls or ())
@@ -119,6 +125,8 @@ class CompiledPass:
         if around is None or around.weight <= 0 or open_step() is not self._step:
             return None
         self._step.scope.is_compiled = True
+        if around.timer in self._costed:
+            return None
         if around.weight > 1 and not self.kernels and compilations() != self._compilations:
             self.is_whole = False  # a step that has compiled cannot stand for others
             return None

@@ -117,6 +117,8 @@ class Plan:
     surroundings: Surroundings | None
     """None if its inline ops cannot be heard of."""
     roles: list[tuple[weakref.ref[nn.Module], tuple[str, Role | None]]]
+    costed: frozenset[Timer]
+    """Those of the layers that have a formula, which covers all that they call."""
     quiet_kinds: set[str] = field(default_factory=set)
     """The kinds of step in which it has been found to have none."""
 
@@ -275,6 +277,7 @@ def _make_plan(model: nn.Module, survey: _Survey) -> Plan:
     attention = AttentionCosts(roles.groups_by_width)
     whole = timer(Role("Unattributed")), timer(Role("Sampling"))
     modules, heard, around, products = [], [], {whole[0]: Around.BLOCK}, {}
+    costed = []
     for module, (path, role) in roles.found.items():
         if role is None:
             continue
@@ -289,6 +292,7 @@ def _make_plan(model: nn.Module, survey: _Survey) -> Plan:
             continue
         costing = module_costing(module, role, shown)
         modules.append(planned := planned._replace(costing=natively(costing, role)))
+        costed += [planned.timer] if costing else []
         around[planned.timer] = _around(module, role)
         if _needs_no_listening(module, role):
             planned = planned._replace(marking=_unheard)
@@ -320,7 +324,7 @@ def _make_plan(model: nn.Module, survey: _Survey) -> Plan:
         for planned, shims in ((modules, functions), (heard, unheard))
     )
     found = [(weakref.ref(module), role) for module, role in roles.found.items()]
-    return Plan(survey, *whole, attention, quiet, listening, surroundings, found)
+    return Plan(survey, *whole, attention, quiet, listening, surroundings, found, frozenset(costed))
 
 
 def _is_torchs(module: nn.Module) -> bool:
