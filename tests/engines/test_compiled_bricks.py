@@ -312,6 +312,21 @@ def test_a_layer_that_calls_a_compiled_function_is_costed_once(live):
     assert (live.brick("Linear").count, live.brick("Linear").flops) == (1, 2 * 4 * 16 * 16)
 
 
+def test_a_region_that_compiles_again_is_not_blamed_for_that():
+    class Region(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)
+
+    model = nn.Sequential(nn.Linear(8, 8), Region(8, 8))
+    model[1].compile(dynamic=False)
+    with capture(trace_every=2) as seen:
+        opscope.instrument(model)
+        for rows in (2, 2, 2, 4):
+            model(torch.ones(rows, 8))
+    assert seen.brick("Compilation").samples == 2
+    assert "Region" not in {row.name for row in seen.profile.bricks}
+
+
 TEMPLATES = {"max_autotune": True, "max_autotune_gemm_backends": "CPP"}
 
 

@@ -128,7 +128,8 @@ class CompiledPass:
         if around.timer in self._costed:
             return None
         if around.weight > 1 and not self.kernels and compilations() != self._compilations:
-            self.is_whole = False  # a step that has compiled cannot stand for others
+            # A step that has compiled cannot stand for others, unless eager layers keep it.
+            self.is_whole, self._rests[around] = False, COMPILING_BRICK
             return None
         if id(graph) not in _stand_ins:
             _stand_ins[id(graph)] = None  # also if the next line fails
