@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -325,6 +326,21 @@ def test_a_region_that_compiles_again_is_not_blamed_for_that():
             model(torch.ones(rows, 8))
     assert seen.brick("Compilation").samples == 2
     assert "Region" not in {row.name for row in seen.profile.bricks}
+
+
+def test_a_product_of_two_results_is_no_layer_as_in_eager_code():
+    class Scores(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.project = nn.Linear(16, 16, bias=False)
+
+        def forward(self, x):
+            return self.project(x) @ x.T
+
+    x = torch.ones(4, 16)
+    for model in (Scores(), torch.compile(Scores())):
+        flops = {row.name: row.flops for row in profile_of(model, partial(model, x)).bricks}
+        assert (flops["Linear"], flops["MatMul"]) == (2 * 4 * 16 * 16, 2 * 4 * 16 * 4)
 
 
 TEMPLATES = {"max_autotune": True, "max_autotune_gemm_backends": "CPP"}

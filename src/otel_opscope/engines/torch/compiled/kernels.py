@@ -136,7 +136,7 @@ class Kernels:
     def _fused(self, kernel: FusedKernel, args: Any) -> Timer:
         role, path = Role(kernel.brick(in_attention=self._in_attention)), None
         if kernel.widths:
-            role, path, *_ = self._product(args, kernel.widths, kernel.is_batched)
+            role, path, *_ = self._product(args, kernel.widths, kernel.is_batched, Role("Linear"))
         else:
             layers = [self._small[x] for x in map(address_of, args) if x in self._small]
             norms = (
@@ -177,14 +177,15 @@ class Kernels:
         cost, dtype = known
         if role.brick in ("Linear", "MatMul"):
             widths = (*map(int, cost.shape.split("x")[1:]),) if cost and cost.shape else None
-            layer = self._product(args, widths, "bmm" in op.name or "matmul" in op.name)
+            layer = self._product(args, widths, "bmm" in op.name or "matmul" in op.name, role)
             role, path = layer.role, layer.path or path
         elif (op.is_product or op.aten) and not path:
             table = self._products if op.is_product else self._small
             path = next((x.path for x in map(table.get, map(address_of, args)) if x), None)
         return self._timer(role, path, cost, dtype)
 
-    def _product(self, args: Sequence[Any], widths: Any, is_batched: bool) -> Layer:
+    def _product(self, args: Sequence[Any], widths: Any, is_batched: bool, own: Role) -> Layer:
+        """It keeps its `own` role if it is no layer's."""
         if layer := next(filter(None, map(self._products.get, map(address_of, args))), None):
             for at, each in enumerate(self._unused):
                 if each is layer:
@@ -194,7 +195,7 @@ class Kernels:
         if is_batched:
             return Layer(Role("FusedAttention" if self._in_attention else "MatMul"), None)
         found = take_by_widths(self._unused, *widths) if widths else None
-        return found or Layer(Role("Linear"), None)
+        return found or Layer(own, None)
 
     def _attention_cost(self, key: object, given: dict[str, Any], out: Tensor) -> _Costed:
         """Each layer may have its own copy of a mask, in a buffer that is later used for others."""
