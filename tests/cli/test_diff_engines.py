@@ -50,6 +50,7 @@ def test_fused_bricks_and_categories_are_lined_up(saved):
         **{"GateUpProjection": -1, "Activation": -0.5, "RmsNorm": -1},
         **{"Residual": -1, "FusedAttention": 0},
     }
+    assert "biggest fall: FFN, -1.50 ms" in found["summary"]
     assert "engine: torch before, torch.compile after" in found["differences"]
     assert any(note.startswith("Only before: Residual.") for note in found["notes"])
 

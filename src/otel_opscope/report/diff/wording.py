@@ -35,7 +35,8 @@ def title(comparison: Comparison) -> str:
 
 def headline(comparison: Comparison) -> str:
     whole, unit, said = comparison.whole, comparison.unit, []
-    real = [part for part in comparison.parts if part.real_ns]
+    _, parts = next(tables(comparison, ""))
+    real = [part for part in parts if part.real_ns]
     if whole:
         times = f"{duration(whole.before_ns)} to {duration(whole.after_ns)} a {unit}"
         said += [f"{times} ({_share(whole.ns, comparison)})", _judgement(whole, comparison)]
