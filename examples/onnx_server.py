@@ -9,6 +9,8 @@ For int8 weights, set ONNX_FILE=onnx/model_quantized.onnx.
 
 import os
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or newer releases report to their makers
+
 import numpy
 import onnxruntime
 from fastapi import FastAPI

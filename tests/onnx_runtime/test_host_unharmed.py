@@ -24,7 +24,7 @@ from onnx_graphs import (
 )
 
 import otel_opscope as opscope
-from otel_opscope.engines.onnxruntime import bridge, pool, profiler
+from otel_opscope.engines.onnxruntime import bridge, model_file, pool, profiler
 from otel_opscope.testing import capture
 
 FEED = {"x": random(3, 8)}
@@ -35,12 +35,12 @@ PREAMBLE = """
 """
 
 
-def output_of(folder, source):
+def output_of(folder, source, first="", status=0):
     paths = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    command = script(folder, PREAMBLE + source)
+    command = script(folder, first + PREAMBLE + source)
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (status, "")
     return done.stdout.strip()
 
 
@@ -87,6 +87,34 @@ def test_the_first_profile_spares_runs_that_are_under_way(tmp_path):
     assert output_of(tmp_path, source) == "a b c d e"
 
 
+@needs_profiler
+def test_a_host_on_gevent_has_bricks(tmp_path):
+    pytest.importorskip("gevent")
+    first = """
+    from gevent import monkey
+    monkey.patch_all()"""
+    source = """
+    opscope.instrument(session(chain(), threads=2)).run(None, {"x": random(1, 8)})
+    print(*(row.count for row in opscope.snapshot().bricks if row.name == "Linear"))
+    """
+    assert output_of(tmp_path, source, first) == "2"
+
+
+def test_a_run_waits_again_if_another_takes_the_gate_as_it_leaves(monkeypatch):
+    gate, waits = pool.Pool(served := session(chain(), threads=2), exists=True), []
+
+    def wait_at_gate():
+        gate.release(False)
+        waits.append(len(waits) == 0 and gate.hold())
+        return True
+
+    assert gate.hold()
+    monkeypatch.setattr(gate, "_wait_at_gate", wait_at_gate)
+    gate.wait()
+    assert waits == [True, False]
+    del served
+
+
 def entries_logged(served, feed, folder):
     """By this thread, as ONNX Runtime itself tells of them. Asking empties the log."""
     served.run(None, feed, bridge.profiling_to(str(folder / "log")))
@@ -126,9 +154,42 @@ def test_no_file_is_left_behind(live, tmp_path, monkeypatch):
 
 
 @needs_profiler
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("sys.exit()", 0),
+        ("opscope.start(); os._exit(0)", 0),
+        ("opscope.start(); signal.raise_signal(signal.SIGTERM)", -15),
+    ],
+)
+def test_nor_by_a_process_that_ends_during_a_profiled_run(tmp_path, monkeypatch, ending, status):
+    (folder := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    source = f"""
+    import signal
+    from otel_opscope.engines.onnxruntime.profiler import Profile
+
+    has_file = threading.Event()
+    Profile.read = lambda *_: has_file.set() or threading.Event().wait()
+    served = opscope.instrument(session(chain()))
+    threading.Thread(target=served.run, args=[None, dict(x=random(1, 8))], daemon=True).start()
+    has_file.wait()
+    if not os.fork():  # its end must leave its parent's file alone
+        opscope.shutdown()
+        os._exit(0)
+    os.wait()
+    print(sum(name.startswith("opscope-") for name in os.listdir(os.environ["TMPDIR"])), flush=True)
+    {ending}
+    """
+    assert output_of(tmp_path, source, status=status) == "1"
+    assert list(folder.glob("opscope-*")) == []
+
+
+@needs_profiler
 def test_with_nowhere_to_write_there_are_steps_and_a_counted_drop(live, monkeypatch):
     monkeypatch.setattr(profiler, "_memory_folder", lambda: os.devnull)
-    opscope.instrument(session(chain())).run(None, FEED)
+    monkeypatch.setattr(pool.Pool, "hold", lambda _: pytest.fail("other runs would wait in vain"))
+    opscope.instrument(session(chain(), threads=2)).run(None, FEED)
     assert [(row.what, row.reason) for row in live.profile.dropped] == [("detail", "no_file")]
     assert (live.profile.steps[0].detailed, live.profile.bricks) == (0, ())
     assert "Set TMPDIR" in " ".join(live.profile.report().split())
@@ -181,12 +242,27 @@ def test_a_provider_on_a_device_has_no_bricks_and_no_floor(live):
 
 
 @needs_profiler
-def test_a_large_loop_is_not_profiled(live):
-    nodes = [node("Sin", f"x{at}", f"x{at + 1}") for at in range(70)]
+def test_a_loop_is_not_profiled_since_it_may_turn_any_number_of_times(live):
     inputs = {"turn": (INT64, []), "go": (onnx.TensorProto.BOOL, []), "x0": FEED["x"]}
-    body = graph([*nodes, node("Identity", "go", "on")], inputs, ["on", "x70"])
+    body = graph([node("Sin", "x0", "x1"), node("Identity", "go", "on")], inputs, ["on", "x1"])
     served = session(model([node("Loop", "n,,x", body=body)], FEED, n=numpy.array(2)))
-    assert "large loop" in reason_for_steps_only(live, served)
+    assert "has a loop" in reason_for_steps_only(live, served)
+
+
+def test_a_pool_that_other_threads_would_log_for_is_not_profiled(live):
+    served = session(chain(), threads=2, execution_mode=onnxruntime.ExecutionMode.ORT_PARALLEL)
+    assert "ORT_PARALLEL" in reason_for_steps_only(live, served)
+
+
+def test_a_forest_or_a_vocabulary_is_not_read_value_by_value(monkeypatch):
+    values = {"nodes_values": [0.5] * 1000, "nodes_treeids": [1] * 1000, "modes": ["LEAF"] * 1000}
+    nodes = [node("TreeEnsembleRegressor@ai.onnx.ml", "x", name="/forest/trees", **values)]
+    source, reads = model(nodes, FEED, words=numpy.array(["word"] * 1000)), []
+    monkeypatch.setattr(
+        model_file, "_varint", lambda x, f=model_file._varint: reads.append(1) or f(x)
+    )
+    (found,) = model_file.ModelFile(source).nodes
+    assert (found.module, found.op, len(reads) < 200) == ("forest", "TreeEnsembleRegressor", True)
 
 
 def test_an_old_release_has_steps_only(live, release):
@@ -208,6 +284,16 @@ def test_a_release_that_crashes_the_child_has_steps_only(live, release, monkeypa
     monkeypatch.setattr(bridge, "profiling_to", lambda _: pytest.fail("it was tried here"))
     release("1.99.0")
     assert "failed a trial" in reason_for_steps_only(live, session(chain()))
+
+
+@needs_profiler
+def test_the_child_sends_no_telemetry(monkeypatch, tmp_path):
+    seen = str(tmp_path / "seen")
+    spy = f"import os; open({seen!r}, 'w').write(os.environ['ORT_DISABLE_TELEMETRY'])"
+    (tmp_path / "onnxruntime.py").write_text(spy)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "yes")
+    assert (bridge._passes_in_a_child(), (tmp_path / "seen").read_text()) == (False, "1")
 
 
 @needs_profiler

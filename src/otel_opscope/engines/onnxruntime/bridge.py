@@ -117,6 +117,7 @@ def _trial(folder: str, *import_path: str) -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.path[:] = import_path
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the host may have turned it off in its code
     run_tiny_model(os.path.join(folder, "trial"))
     (path,) = glob.glob(os.path.join(glob.escape(folder), "trial*"))
     with open(path, "rb") as file:

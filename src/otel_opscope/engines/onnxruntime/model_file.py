@@ -18,6 +18,7 @@ _GRAPH = 7
 _NODE, _INITIALIZER = 1, 5
 _INPUT, _OUTPUT, _NAME, _OP, _ATTRIBUTE, _METADATA = 1, 2, 3, 4, 5, 9
 _KEY, _VALUE, _TEXT, _TENSOR, _SUBGRAPH = 1, 2, 4, 5, 6
+_LISTS = (7, 8, 9)  # an attribute's, with a field for each value: a forest has millions
 _DIMS, _ELEMENT, _TENSOR_NAME = 1, 2, 8
 _ELEMENTS = {1: "float", 2: "uint8", 3: "int8", 10: "float16", 11: "double", 16: "bfloat16"}
 _ELEMENTS |= {21: "uint4", 22: "int4"}
@@ -43,8 +44,7 @@ class ModelFile:
 
     def __init__(self, source: str | bytes | None) -> None:
         self.nodes: list[Stated] = []
-        self.largest_loop = 0
-        """In nodes."""
+        self.has_loop = False
         self._named: dict[str, Stated] = {}
         if not (isinstance(source, bytes) or (source and os.path.isfile(source))):
             return
@@ -81,7 +81,7 @@ class ModelFile:
         texts: dict[int, list[str]] = {_INPUT: [], _OUTPUT: [], _NAME: [], _OP: []}
         notes: dict[str, str] = {}
         constants: list[Operand] = []
-        first_inner = len(self.nodes)
+        has_subgraph = False
         for number, field_end in _fields(file, end):
             if number in texts:
                 texts[number].append(_text(file, field_end))
@@ -95,7 +95,10 @@ class ModelFile:
                     elif part == _TENSOR:
                         constants += _weight(file, part_end).values()
                     elif part == _SUBGRAPH:
+                        has_subgraph = True
                         self._read_graph(file, part_end, weights)
+                    elif part in _LISTS:
+                        break
         op, name = "".join(texts[_OP]), "".join(texts[_NAME])
         source, output = (*texts[_INPUT], "")[0], (*texts[_OUTPUT], "")[0]
         if op == "Constant":
@@ -103,8 +106,7 @@ class ModelFile:
             return False
         if op in _PASSES_WEIGHTS_ON and source in weights:
             weights[output] = weights[source]
-        if op != "If":
-            self.largest_loop = max(self.largest_loop, len(self.nodes) - first_inner)
+        self.has_loop |= has_subgraph and op != "If"
         # torch's newer exporter lists the modules that the op is in, and then the op.
         scopes = re.findall("'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))
         module = scopes[-2] if len(scopes) > 1 and not scopes[0] else _module_in(name)
@@ -131,8 +133,8 @@ def _weight(file: BinaryIO, end: int) -> dict[str, Operand]:
     for number, field_end in _fields(file, end):
         if number == _TENSOR_NAME:
             name = _text(file, field_end)
-        elif number == _ELEMENT:
-            element = _ELEMENTS.get(_varint(file))
+        elif number == _ELEMENT and (element := _ELEMENTS.get(_varint(file))) is None:
+            break  # a tensor of strings has a field for each
         while number == _DIMS and file.tell() < field_end:
             shape.append(_varint(file))
     return {name: operand(element, tuple(shape))} if element else {}

@@ -35,17 +35,17 @@ class Pool:
 
     def forget_runs(self) -> None:
         self.async_runs: set[object] = set()
-        self._waiting: set[int] = set()
         self._gate = threading.Lock()
 
     def wait(self) -> None:
-        if self._gate.locked():
-            self._waiting.add(thread := threading.get_ident())
-            try:
-                if self._gate.acquire(timeout=_LONGEST_WAIT_SECONDS):
-                    self._gate.release()
-            finally:
-                self._waiting.discard(thread)
+        # Another run may take the gate just as we leave it, and count on our waiting still.
+        while not self.is_settled and self._gate.locked() and self._wait_at_gate():
+            pass
+
+    def _wait_at_gate(self) -> bool:
+        if has_opened := self._gate.acquire(timeout=_LONGEST_WAIT_SECONDS):
+            self._gate.release()
+        return has_opened
 
     def hold(self) -> bool:
         """For the first profiled run. If True, no other run begins before `release`."""
@@ -72,13 +72,15 @@ class Pool:
     def _has_other_runs(self) -> bool:
         """The stacks also show the runs that began before the session was instrumented."""
         owners = [owner for each in self._owners if (owner := each()) is not None]
-        frames: dict[int, Any] = sys._current_frames()
-        del frames[threading.get_ident()]
-        for thread, frame in frames.items():
-            while frame and thread not in self._waiting:
+        # Threads are known by what they run: under gevent, `get_ident` is not a thread's.
+        not_in_pool = Pool._has_other_runs.__code__, Pool._wait_at_gate.__code__
+        frame: Any
+        for frame in sys._current_frames().values():
+            while frame and frame.f_code not in not_in_pool:
                 if frame.f_code.co_name.startswith("run") and id(self_in(frame)) in map(id, owners):
                     return True
                 frame = frame.f_back
+            frame = None  # it may be this one, and a cycle would keep the host's inputs
         return bool(self.async_runs)
 
 

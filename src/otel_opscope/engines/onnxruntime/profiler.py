@@ -1,5 +1,6 @@
 """Has ONNX Runtime time the nodes of one run, and reads what it wrote."""
 
+import atexit
 import os
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from otel_opscope.engines.interface import after_fork, at_shutdown
 from otel_opscope.engines.onnxruntime import bridge
 from otel_opscope.engines.onnxruntime.model_file import ModelFile, Stated
 from otel_opscope.ops.onnx import Node, operand
@@ -27,6 +29,7 @@ _DO_NO_WORK = frozenset(("Shape", "Reshape", "Squeeze", "Unsqueeze", "Flatten"))
 _HOLD_NODES = frozenset(("If", "Loop", "Scan", "SequenceMap"))
 # What a node that does no work takes in a plain run, for being called.
 _DISPATCH_NS = 300
+_kept: set["Profile"] = set()  # those that have a folder
 
 
 class Unusable(Exception):
@@ -48,12 +51,14 @@ class Profile:
             self._folder = tempfile.mkdtemp(prefix="opscope-", dir=_memory_folder())
         except OSError:
             raise Unusable(*_NO_FILE) from None
+        _kept.add(self)
 
     def options(self) -> Any:
         return bridge.profiling_to(os.path.join(self._folder, "run"))
 
     def discard(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+        _kept.discard(self)
 
     def read(self, model: ModelFile) -> list[Timed]:
         try:
@@ -62,7 +67,7 @@ class Profile:
                 if os.fstat(file.fileno()).st_size > MAX_PROFILE_BYTES:
                     raise Unusable("too_large", "a run has too many nodes to time")
                 events = _decode_events(file.read())
-        except (OSError, ValueError):  # msgspec's too, as when the disk is full
+        except (OSError, ValueError, msgspec.DecodeError):  # as when the disk is full
             raise Unusable(*_NO_FILE) from None
         events = list(_innermost(events))
         if any(event.args.provider not in HOST_PROVIDERS for event in events):
@@ -108,6 +113,12 @@ def _operands(text: bytes) -> tuple[Operand, ...]:
     return tuple(operand(*pair) for each in _decode_tensors(text) for pair in each.items())
 
 
+def _discard_all() -> None:
+    """The process may end in the middle of a run."""
+    for profile in list(_kept):
+        profile.discard()
+
+
 def _memory_folder() -> str | None:
     """A container's root is often read-only, and a disk may stall."""
     return "/dev/shm" if "TMPDIR" not in os.environ and os.access("/dev/shm", os.W_OK) else None
@@ -141,3 +152,8 @@ def _without_log(timed: list[Timed], events: list[_Event]) -> list[Timed]:
         elif log_ns > _MOST_FOR_LOG * sum(each.ns for each in timed):
             raise Unusable("distorted", "the profiler's own time could not be told from a node's")
     return timed
+
+
+at_shutdown(_discard_all)
+atexit.register(_discard_all)  # for a process that never called `start`
+after_fork(_kept.clear)

@@ -30,8 +30,6 @@ from otel_opscope.engines.onnxruntime.run_costs import MAX_KEPT, FlopsAndBytes, 
 from otel_opscope.ops.allowance import pool_sizes
 from otel_opscope.ops.table import UNNAMED
 
-# Each turn of a loop adds its nodes to the profile, which is held in memory.
-_LARGEST_LOOP = 64
 # Runs that are profiled only to learn a cost have the budget of so much time in advance.
 _CREDIT_NS = 120e9
 _LONGEST_REST_NS = 60e9
@@ -66,8 +64,8 @@ class InstrumentedSession:
         self.why_no_bricks = _why_no_bricks(session, options)
         source = getattr(session, "_model_path", None) or getattr(session, "_model_bytes", None)
         self.file = ModelFile(None if self.why_no_bricks else source)
-        if self.file.largest_loop > _LARGEST_LOOP:
-            self.why_no_bricks = "the graph has a large loop, whose profile could fill the memory"
+        if self.file.has_loop:  # each turn adds about 2 kB for each of its nodes
+            self.why_no_bricks = "the graph has a loop, whose profile could fill the memory"
         threads = options.intra_op_num_threads
         self.pool = Pool(session, exists=threads != 1 and not self.why_no_bricks)
         if not self.why_no_bricks:
@@ -165,6 +163,9 @@ def _why_no_bricks(session: Any, options: Any) -> str:
         return "the session has ONNX Runtime's profiler on, which leaves none for us"
     if not getattr(options, "use_per_session_threads", True):
         return "profiling is not safe in a thread pool that sessions share"
+    # Its nodes run on threads of ONNX Runtime's, whose logs we cannot empty.
+    if options.execution_mode.name == "ORT_PARALLEL" and options.intra_op_num_threads != 1:
+        return "profiling leaks memory with ORT_PARALLEL. Use ORT_SEQUENTIAL"
     return bridge.why_unusable()
 
 
@@ -190,7 +191,6 @@ class Run:
         if step is None or is_others or is_async:
             self._owns_step = True
             step = self._counted.steps(batch.kind).begin(() if is_others else None)
-            step.scope.engine = "ONNX Runtime"
         else:
             _joined.add(step)
         self._step, self._since_ns = step, now()
@@ -248,11 +248,11 @@ class Run:
 
     def _prepare_profile(self) -> None:
         pool = self._session.pool
-        self._holds_pool = not pool.is_settled and pool.hold()
         try:
+            self._profile = Profile()  # first, so that no run waits for one that is not profiled
+            self._holds_pool = not pool.is_settled and pool.hold()
             if not (self._holds_pool or pool.is_settled):
                 raise Unusable("busy", "the first profiled run has to be alone, and none was")
-            self._profile = Profile()
         except Unusable as failure:
             self._give_up(failure)
         else:
