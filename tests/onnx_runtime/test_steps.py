@@ -252,6 +252,16 @@ def test_the_profilers_time_is_overhead_and_no_part_of_a_step_or_a_users_brick(l
     assert live.brick("Mine").total_ns + live.brick("Unattributed").total_ns < 0.3e9
 
 
+@needs_profiler
+def test_the_profilers_time_does_not_make_later_steps_seem_slow(sampled, monkeypatch):
+    from otel_opscope.core.ledger import ledger
+    from otel_opscope.engines.onnxruntime.profiler import Profile
+
+    monkeypatch.setattr(Profile, "read", lambda *x, f=Profile.read: time.sleep(0.05) or f(*x))
+    opscope.instrument(session(chain()), "m").run(None, {"x": random(1, 8)})
+    assert ledger.scope("m", "forward").pace.typical_ns == sampled.profile.steps[0].total_ns
+
+
 def test_a_request_gets_the_tokens_of_its_runs(live):
     served = opscope.instrument(session(transformer(), threads=2), "m")
     with opscope.request(model="m"):
