@@ -1,6 +1,7 @@
 """On a device of 100 GFLOP/s and 10 GB/s."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from commands import report
@@ -63,6 +64,14 @@ def test_a_bound_from_a_sample_allows_for_its_error(gains, detailed, gain_ms):
 
 def test_fusing_could_leave_only_the_products_floors(gains):
     assert gains(step(PRODUCT, *[NORM] * 20, sequences=64)) == {"fuse": 10e6 - 4e6}
+
+
+@pytest.mark.parametrize(("engine", "topics"), [("torch", ["fuse"]), ("llama.cpp", [])])
+def test_only_torchs_users_can_fuse(tmp_path, engine, topics):
+    (tmp_path / "steps.jsonl").write_text(json.dumps(step(PRODUCT, *[NORM] * 20, sequences=64)))
+    profile = opscope.load(tmp_path / "steps.jsonl")
+    profile = replace(profile, steps=(replace(profile.steps[0], engine=engine),))
+    assert [each.topic for each in advise(profile, sections(profile)[0])] == topics
 
 
 def test_fused_kernels_are_not_to_be_fused(gains):
