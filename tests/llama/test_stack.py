@@ -49,7 +49,9 @@ def prometheus(server, tmp_path_factory):
         def has_rates():
             server.complete(tokens(30), 100, cache_prompt=True)
             time.sleep(0.2)
-            return all(ask(url, f"{each} > 0") for each in RATES)
+            # Panels that compare with an earlier time need several samples.
+            has_history = ask(url, "count_over_time(opscope_uptime_seconds[1m]) > 5")
+            return has_history and all(ask(url, f"{each} > 0") for each in RATES)
 
         wait_until(has_rates, 120)
         yield url
@@ -77,7 +79,7 @@ def test_the_rules_have_what_their_alerts_judge_and_none_fires(prometheus):
 def test_the_dashboards(prometheus, tmp_path):
     for name in ("node_modules", "prometheus"):
         (tmp_path / name).symlink_to(installed() / name)
-    variables = {"window": "1m", "silence": "1m", "baseline": "1s", "step": "decode"}
+    variables = {"window": "1m", "silence": "1m", "baseline": "1s"}
     asked = {"url": prometheus, "time": time.time(), "quotes": False, "variables": variables}
     questions = "".join(
         json.dumps({"view": {"dashboard": DASHBOARDS[x], **asked}}) + "\n" for x in DASHBOARDS
@@ -94,11 +96,8 @@ def test_the_dashboards(prometheus, tmp_path):
         if not panel.numbers
     }
     unseen = {"Time to first token", "Request waiting", "Preemptions"}
-    assert (
-        unseen
-        <= empty
-        <= unseen | {"Firing alerts", "Draft tokens", "Cache hits and accepted drafts"}
-    )
+    assert unseen <= empty <= unseen | {"Firing alerts", "Draft tokens"}
+    assert 0 < views["overview"]["Cache hits and accepted drafts"].latest["tiny cached"] < 1
     assert views["fleet"]["Step time against the median"].numbers
 
 
