@@ -99,8 +99,8 @@ def _engine_of(model: object) -> str:
     for (library, kind), engine in MODELS.items():
         if isinstance(model, getattr(sys.modules.get(library), kind, ())):
             return engine
-    kinds = " or ".join(map(".".join, MODELS))
-    raise TypeError(f"model must be a {kinds}, not {type(model).__name__}")
+    *others, last = sorted(map(".".join, MODELS))
+    raise TypeError(f"model must be a {', '.join(others)} or {last}, not {type(model).__name__}")
 
 
 def _follow_requests(module: Any) -> None:
