@@ -83,7 +83,7 @@ def use_the_other_timers():
             phase.gpu_seconds = 1e-7
         opscope.tile("macro", elements=8, flops=2**62).record(seconds=1e-3)
     SCHEDULED.steps("draft").begin().end(cached_tokens=1, padding_tokens=2, accepted_drafts=3)
-    with contextlib.suppress(KeyError), opscope.request(model="tiny"):
+    with contextlib.suppress(KeyError), opscope.request(model="tiny", waiting=True):
         raise KeyError
     opscope.step("decode").__exit__(None, None, None)  # never entered, so it is a drop
 

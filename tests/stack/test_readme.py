@@ -19,8 +19,9 @@ from otlp_receiver import free_port
 from collector.local.services import KINDS, ROOT
 
 OVERVIEW = json.loads((ROOT / "grafana/dashboards/opscope-overview.json").read_text())
-# Nothing fires, and only a server with a scheduler of its own reports the other two.
+# Nothing fires, and only a server with a scheduler of its own reports the others.
 RIGHTLY_EMPTY = {"Firing alerts", "Cache in use", "Preemptions"}
+RIGHTLY_EMPTY |= {"Prompt tokens", "Draft tokens", "Cache hits and accepted drafts"}
 
 
 def readme_commands():
