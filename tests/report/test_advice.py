@@ -66,7 +66,10 @@ def test_fusing_could_leave_only_the_products_floors(gains):
     assert gains(step(PRODUCT, *[NORM] * 20, sequences=64)) == {"fuse": 10e6 - 4e6}
 
 
-@pytest.mark.parametrize(("engine", "topics"), [("torch", ["fuse"]), ("llama.cpp", [])])
+@pytest.mark.parametrize(
+    ("engine", "topics"),
+    [("torch", ["fuse"]), ("vLLM", ["fuse"]), ("llama.cpp", []), ("ONNX Runtime", [])],
+)
 def test_only_torchs_users_can_fuse(tmp_path, engine, topics):
     (tmp_path / "steps.jsonl").write_text(json.dumps(step(PRODUCT, *[NORM] * 20, sequences=64)))
     profile = opscope.load(tmp_path / "steps.jsonl")

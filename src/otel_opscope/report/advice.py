@@ -27,7 +27,7 @@ _SMALL_FLOOR_NS, _SMALL_TIME_NS, _MANY_CALLS = 50_000, 2_000_000, 10
 _FAR_FROM_FLOOR = 0.25
 # A dtype is slow if its products take this many times their floor in float32.
 _SLOW_DTYPE = 2.5
-_OF_TORCH = ("torch", None)
+_ALREADY_FUSING = ("llama.cpp", "ONNX Runtime")
 
 
 class Advice(NamedTuple):
@@ -229,8 +229,9 @@ def _idle_gpu(section: Section) -> Iterator[Advice]:
 def _fuse(section: Section) -> Iterator[Advice]:
     timed = section.detailed_alone or section
     is_fused = any(loss.name.startswith("triton_") for loss in timed.main_bricks)
-    # Other engines have fused what they can, and give their users no way to fuse more.
-    if is_fused or ((steps := section.steps) and (steps.compiled or steps.engine not in _OF_TORCH)):
+    steps = section.steps
+    # Those engines give their users no way to fuse more.
+    if is_fused or (steps and (steps.compiled or steps.engine in _ALREADY_FUSING)):
         return
     small = [
         loss
