@@ -184,13 +184,14 @@ class Request(recorder.RequestClock):
         if self.served_ns is None:
             return RequestTimes()
         served_ns = min(max(start_ns, self.served_ns), end_ns)
+        waiting_ns = served_ns - start_ns if self.has_arrival else None
         if self.last_end_ns is None and first_token_ns is None:
-            return RequestTimes(waiting_ns=served_ns - start_ns if self.has_arrival else None)
+            return RequestTimes(waiting_ns=waiting_ns)
         first_ns = end_ns if first_token_ns is None else min(max(served_ns, first_token_ns), end_ns)
         before_ns = min(self.held_in_prefill_ns, first_ns - served_ns)
         after_ns = min(self.held_in_decode_ns, end_ns - first_ns)
         return RequestTimes(
-            waiting_ns=served_ns - start_ns if self.has_arrival else None,
+            waiting_ns=waiting_ns,
             prefill_ns=first_ns - served_ns - before_ns,
             decode_ns=None if first_token_ns is None else end_ns - first_ns - after_ns,
             other_prefill_ns=None if self.last_end_ns is None else before_ns + after_ns,

@@ -121,6 +121,10 @@ def span_in(headers: Mapping[str, str]) -> "SpanContext":
     return trace.get_current_span(context).get_span_context()
 
 
+def kind_of(prefills: int, sequences: int) -> str:
+    return "prefill" if prefills == sequences else "mixed" if prefills else "decode"
+
+
 def work_of(rows: list[Row], window: int, logit_rows: int) -> Work:
     lengths = [(cached + new, new) for _, cached, new, _ in rows]
     return causal_work(lengths, window, sum(new for _, new in lengths), logit_rows)
@@ -240,7 +244,7 @@ class Scheduler:
                 knows_prompts = False
         if not sequences:
             return None
-        kind = "prefill" if prefills == sequences else "mixed" if prefills else "decode"
+        kind = kind_of(prefills, sequences)
         if not knows_prompts:
             return Batch(kind, sequences, context_tokens, requests=tuple(served))
         return Batch(kind, sequences, context_tokens, input_tokens, cached_tokens, tuple(served))

@@ -22,8 +22,8 @@ def _counts_input(steps: StepRow) -> bool:
 
 def tokens_of(steps: StepRow) -> tuple[int, int]:
     """The tokens that all steps computed, and those that the detailed steps represent."""
+    represented = (steps.represented_input_tokens or 0) - steps.represented_cached_tokens
     if steps.step == "mixed" and steps.input_tokens and steps.output_tokens:  # it does both
-        represented = (steps.represented_input_tokens or 0) - steps.represented_cached_tokens
         represented += steps.represented_output_tokens or 0
         return steps.computed_tokens + steps.output_tokens, max(0, represented)
     if not _counts_input(steps):
@@ -31,7 +31,6 @@ def tokens_of(steps: StepRow) -> tuple[int, int]:
         # Beams' tokens, and Whisper's, are counted as a request ends, and belong to no one step.
         by_steps = round(tokens * steps.represented / (steps.count or 1))
         return tokens, steps.represented_output_tokens or by_steps
-    represented = (steps.represented_input_tokens or 0) - steps.represented_cached_tokens
     return steps.computed_tokens, max(0, represented)
 
 

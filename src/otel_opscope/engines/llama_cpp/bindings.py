@@ -32,7 +32,6 @@ from otel_opscope.engines.llama_cpp.replay import Context, Program, Source
 
 _CALLED_BY_CTYPES = ("llama_decode", "llama_encode", "llama_get_embeddings_seq", "llama_free")
 _READ_EVERY_NS = 250_000_000
-_OPSCOPE_RUN, _INSTRUMENT = "opscope run", "instrument"
 
 
 @cache

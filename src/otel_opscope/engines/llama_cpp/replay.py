@@ -15,6 +15,7 @@ from otel_opscope.engines.interface import Model, Request, Step, drop, guarded, 
 from otel_opscope.engines.llama_cpp import ring
 from otel_opscope.engines.llama_cpp.details import Details
 from otel_opscope.engines.llama_cpp.ring import COPIED, EMBEDDED, RELEASED, TOKEN, WAITED, Ring
+from otel_opscope.engines.scheduler import kind_of
 from otel_opscope.ops.allowance import pool_sizes
 from otel_opscope.ops.step_cost import Work
 
@@ -158,7 +159,7 @@ class Context:
         self._open_step = None
         if self.model and self.latest_ns < since_ns < now() - _QUIET_NS:
             self.flush()
-            self._open_step = self.model.steps(_kind(has_prompt, 1)).begin((), since_ns)
+            self._open_step = self.model.steps(kind_of(has_prompt, 1)).begin((), since_ns)
             self._open_step.set_aside()
 
     def settle(self, is_quiet: bool) -> None:
@@ -223,7 +224,7 @@ class Context:
             kind, served = self._read_rows(model, rows, start_ns, counts)
         else:
             served, prompts = {}, [row[2] for row in rows if row[2] > 1]
-            kind = _kind(len(prompts), len(rows))
+            kind = kind_of(len(prompts), len(rows))
             if self.is_draft:
                 self._source.drafting_ns += wall_ns
             else:
@@ -295,7 +296,7 @@ class Context:
             counts["cached_tokens"] = cached
         if drafts:
             counts["rejected_drafts"] = drafts
-        return _kind(prompts, len(rows)), served
+        return kind_of(prompts, len(rows)), served
 
     def _write(
         self, served: dict[int, _Sequence], after: list[Event], end_ns: int, counts: dict[str, Any]
@@ -354,10 +355,6 @@ class Context:
     def _job(request: Request, at_ns: int) -> _Job:
         request.counts_own_tokens = True
         return _Job(request, at_ns)
-
-
-def _kind(prompts: int, rows: int) -> str:
-    return "prefill" if prompts == rows else "mixed" if prompts else "decode"
 
 
 class Source:

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 
 from otel_opscope.engines.torch.eager.operands import Operands, like, weights
 from otel_opscope.engines.torch.served import layers
-from otel_opscope.engines.torch.served.layers import Lengths, adapter_size, batch, shape_of
+from otel_opscope.engines.torch.served.layers import adapter_size, batch, shape_of
 from otel_opscope.ops.operand import Operand
-
-__all__ = ["Lengths", "batch"]
 
 sees_images_whole: WeakSet[nn.Module] = WeakSet()
 """Attention layers whose mask is not causal within an image."""

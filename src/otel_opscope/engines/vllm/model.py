@@ -10,6 +10,7 @@ from torch import nn
 
 from otel_opscope.engines.interface import Step
 from otel_opscope.engines.torch.eager.bytecode import code_of
+from otel_opscope.engines.torch.served.layers import batch
 from otel_opscope.engines.torch.served.model import ServedModel, ServedPass
 from otel_opscope.engines.vllm import layer_costs
 from otel_opscope.engines.vllm.batches import features, lengths_in
@@ -46,7 +47,7 @@ class WorkersModel(ServedModel):
 
     def begin(self, step: Step, scheduled: Any) -> ServedPass:
         running = self.begin_pass(step, lengths_in(scheduled))
-        if self._adapting and (lengths := layer_costs.batch.get()):
+        if self._adapting and (lengths := batch.get()):
             lengths.adapters_in = partial(layer_costs.adapters_in, self._adapting, scheduled)
         if running.plan:
             for each in self._bypassed:
