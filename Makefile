@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL = >&2 checks/install.sh $(PYTHON) $(@D)
 SOURCES := pyproject.toml setup.py $(wildcard src/otel_opscope/core/native/*.[ch] src/otel_opscope/ops/*/*.c src/otel_opscope/engines/*/native/*.[ch])
 
 OLDEST ?= 3.10
@@ -61,7 +62,7 @@ sanitize: $(VENV)/.dev
 	checks/sanitize.sh $(BIN)/python $(ARGS)
 
 fuzz: $(VENV)/.dev
-	@$(BIN)/pip install --quiet --disable-pip-version-check atheris
+	@checks/install.sh $(PYTHON) $(VENV) atheris
 	$(BIN)/python -m fuzz $(ARGS)
 
 test-install: $(VENV)/.dev
@@ -86,8 +87,7 @@ test-vllm: .venv-vllm/.ready .venv-vllm-oldest/.ready
 .venv-vllm/.ready: VLLM = vllm
 .venv-vllm-oldest/.ready: VLLM = vllm==0.35.*
 .venv-vllm/.ready .venv-vllm-oldest/.ready: $(SOURCES)
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --upgrade '$(VLLM)' pytest pytest-timeout --editable .
+	$(INSTALL) --upgrade '$(VLLM)' pytest pytest-timeout --editable .
 	@touch $@
 
 test-sglang: .venv-sglang/.ready
@@ -95,18 +95,13 @@ test-sglang: .venv-sglang/.ready
 
 # SGLang's own pins are of CUDA kernels, so it comes without them.
 .venv-sglang/.ready: $(SOURCES) tests/sglang/requirements.txt
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --requirement tests/sglang/requirements.txt --editable .
-	$(@D)/bin/pip install --quiet --no-deps sglang==1.0.1
+	$(INSTALL) --requirement tests/sglang/requirements.txt --editable .
+	$(INSTALL) --no-deps sglang==1.0.1
 	@touch $@
 
-$(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Python 3.10 or later is needed: make PYTHON=...")'
-	$(PYTHON) -m venv $(VENV) >&2
-
-$(VENV)/.demo $(VENV)/.dev $(VENV)/.families: $(SOURCES) | $(BIN)/pip
-	@echo "Installing into $(VENV). The first time, torch makes this take some minutes." >&2
-	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$(subst .,,$(@F))]' >&2
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.families: $(SOURCES)
+	@echo "Installing into $(VENV). The first time, this downloads torch." >&2
+	@$(INSTALL) --editable '.[$(subst .,,$(@F))]'
 	@# The tests' oracle for PGO files. Its own pins would downgrade click, so it comes without them.
-	@test $(@F) != .dev || $(BIN)/pip install --quiet --disable-pip-version-check --no-deps machine-dialect==0.1.0a2 rfc3986==2.0.0 >&2
+	@test $(@F) != .dev || $(INSTALL) --no-deps machine-dialect==0.1.0a2 rfc3986==2.0.0
 	@touch $@
