@@ -1,4 +1,4 @@
-"""The governor, by simulation: time is a number, and every cost is known."""
+"""The governor, by simulation: time is a number, and all overhead is known."""
 
 import random
 from bisect import bisect_left
@@ -32,9 +32,9 @@ class Server:
     def step(self, own_ns, kind="decode", failed=False):
         scope = self.scopes.setdefault(kind, Scope("", kind, Activity("")))
         weight = self.governor.plan(scope)
-        cost_ns = self.detail_ns if weight else 0
-        self.now_ns += own_ns + cost_ns
-        times = {"end_ns": self.now_ns, "wall_ns": own_ns + cost_ns, "cost_ns": cost_ns}
+        overhead_ns = self.detail_ns if weight else 0
+        self.now_ns += own_ns + overhead_ns
+        times = {"end_ns": self.now_ns, "wall_ns": own_ns + overhead_ns, "overhead_ns": overhead_ns}
         times["upkeep_ns"] = self.upkeep_ns
         urgency = self.governor.observe(scope, weight=weight, failed=failed, **times)
         if traced := self.governor.affords(urgency):
@@ -42,8 +42,8 @@ class Server:
             trace_ns = self.trace_ns * spans // self.spans
             self.governor.charge_trace(spans)
             self.governor.settle_trace(spans, spans, trace_ns)
-            cost_ns += trace_ns
-        self.spent_ns += cost_ns
+            overhead_ns += trace_ns
+        self.spent_ns += overhead_ns
         return Outcome(own_ns, weight, traced)
 
     def run(self, durations_ns, count):
@@ -77,7 +77,7 @@ def test_it_spends_less_when_counting_every_step_is_costly(upkeep, most):
 
 def test_a_kind_of_step_that_is_never_detailed_is_still_traced():
     governor, scope = Governor(0.005), Scope("", "decode", Activity(""))
-    same = {"wall_ns": MS, "weight": 0, "cost_ns": 0, "failed": False}
+    same = {"wall_ns": MS, "weight": 0, "overhead_ns": 0, "failed": False}
     urgencies = [governor.observe(scope, end_ns=n * MS, **same) for n in (1, 2, 3)]
     assert urgencies == ["urgent", "ordinary", "ordinary"]
 
@@ -251,17 +251,18 @@ def record(server, seconds):
 
 @pytest.mark.parametrize("budget", [0, 0.005])
 @pytest.mark.parametrize(("step_ms", "detail_ms"), [(1, 0.3), (5, 0.5), (30, 20)])
-def test_a_recording_details_as_many_steps_as_cost_a_tenth_and_then_stops(
+def test_a_recording_details_as_many_steps_as_slow_the_host_by_a_tenth_and_then_stops(
     step_ms, detail_ms, budget
 ):
     server = Server(budget, detail_ns=int(detail_ms * MS), span_ns=0)
     server.run([step_ms * MS], 3000)
     record(server, 10)
     during = server.run([step_ms * MS], 9000 // step_ms)
-    cost_ms = detail_ms * sum(each.weight > 0 for each in during)
-    assert 0.07 * 9000 < cost_ms <= 0.1 * 9000
+    overhead_ms = detail_ms * sum(each.weight > 0 for each in during)
+    # With the caches that it cools, the host loses half as much again as is counted.
+    assert 0.08 * 9000 < 1.5 * overhead_ms <= 0.1 * 9000
     assert sum(each.weight for each in during) == pytest.approx(len(during), abs=10)
-    assert server.scopes["decode"].more["recording_ns"] == pytest.approx(cost_ms * MS)
+    assert server.scopes["decode"].more["recording_ns"] == pytest.approx(overhead_ms * MS)
     after = server.run([step_ms * MS], 10_000)[1000 // step_ms :]
     assert sum(each.weight > 0 for each in after) * detail_ms <= 0.005 * 10_000 * step_ms
 

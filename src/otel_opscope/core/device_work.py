@@ -78,9 +78,9 @@ class SteplessWork:
     def begin(self) -> None:
         self._due_ns = recorder.now() + _UNTIL_ANSWERED_NS
 
-    def answered(self, calls: Iterable[DeviceCall], cost_ns: int) -> None:
+    def answered(self, calls: Iterable[DeviceCall], overhead_ns: int) -> None:
         count_outside_steps(calls)
-        self._due_ns = recorder.now() + ledger.governor.rest_ns(cost_ns)
+        self._due_ns = recorder.now() + ledger.governor.rest_ns(overhead_ns)
 
 
 def count_outside_steps(calls: Iterable[DeviceCall]) -> None:

@@ -72,8 +72,11 @@ _ALWAYS_SLOW_NS = 30_000_000
 # Automatic requests' spans have a share of the budget, and a share of time even without one.
 _REQUESTS_SHARE, _LEAST_FOR_REQUESTS = 1 / 5, 0.000125
 _REQUESTS_ON_CREDIT, _REQUEST_SPAN_NS = 64, 400_000
-# A recording may cost 10%, of which the cooled caches take a part. It saves up only so much.
-_RECORDING_RATE, _MOST_SAVED_NS = 0.08, 5e6
+# A recording may slow the steps by 10%. The host loses about half as much again as our clocks see,
+# in refilling the caches that detailing has cooled, so we may spend only this share.
+_RECORDING_RATE = 0.06
+# What a recording has not spent is saved up only this far.
+_MOST_SAVED_NS = 5e6
 
 Urgency = Literal["never", "ordinary", "urgent", "always"]
 
@@ -99,7 +102,7 @@ class Pace:
     detailed: int = 0
     typical_when_detailed_ns: float = 0.0
     detail_ns: float = 0.0
-    costs_ns: deque[int] = field(default_factory=lambda: deque(maxlen=5))
+    overheads_ns: deque[int] = field(default_factory=lambda: deque(maxlen=5))
     """Those of the latest detailed steps. What slows the steps may have held one up."""
     slowdown: Slowdown = field(default_factory=Slowdown)
     device_ns: float = 0.0
@@ -168,10 +171,10 @@ class Governor:
             self._pace(scope).end_block()
             scope.countdown = 0
 
-    def charge_recording(self, scope: Scope, cost_ns: int) -> None:
+    def charge_recording(self, scope: Scope, overhead_ns: int) -> None:
         if self.recording:
-            self._recording_debt_ns += cost_ns
-            scope.add_more(recording_ns=cost_ns)
+            self._recording_debt_ns += overhead_ns
+            scope.add_more(recording_ns=overhead_ns)
 
     def plan(self, scope: Scope) -> int:
         """How many times the next step's bricks will count; 0 if it is not to be detailed."""
@@ -210,7 +213,7 @@ class Governor:
         end_ns: int,
         wall_ns: int,
         weight: int | None,
-        cost_ns: int,
+        overhead_ns: int,
         failed: bool,
         upkeep_ns: int = 0,
     ) -> Urgency:
@@ -220,20 +223,20 @@ class Governor:
         self._earn(end_ns, wall_ns, upkeep_ns)
         if self.recording and end_ns > self.recording.until_ns:
             self.recording = None
-        self.charge_recording(scope, cost_ns + upkeep_ns)
-        pace.block_ns += max(0, wall_ns - cost_ns)
+        self.charge_recording(scope, overhead_ns + upkeep_ns)
+        pace.block_ns += max(0, wall_ns - overhead_ns)
         pace.block_steps += 1
-        own_ns = wall_ns - cost_ns
+        own_ns = wall_ns - overhead_ns
         slow = pace.ended > 1 and own_ns > _SLOW_FACTOR * pace.typical_ns
         if pace.ended <= 2:  # the first step is often a cold one
             pace.typical_ns = own_ns
         pace.learn(own_ns, 1)
         if weight:
             pace.detailed, pace.typical_when_detailed_ns = pace.detailed + 1, pace.typical_ns
-            next_ns = cost_ns * (_AFTER_FIRST if pace.detailed == 1 else 1)
+            next_ns = overhead_ns * (_AFTER_FIRST if pace.detailed == 1 else 1)
             pace.detail_ns += (next_ns - pace.detail_ns) / (2 if pace.detailed > 2 else 1)
-            pace.costs_ns.append(round(next_ns))
-            self._charge_credit(pace, cost_ns)
+            pace.overheads_ns.append(round(next_ns))
+            self._charge_credit(pace, overhead_ns)
 
         if every := self.trace_every:
             if weight is None or not pace.planned or (self.recording and every > 1):
@@ -285,11 +288,11 @@ class Governor:
         owed, pace.owed = pace.owed, 0
         return owed
 
-    def charge_device(self, scope: Scope, cost_ns: int) -> None:
+    def charge_device(self, scope: Scope, overhead_ns: int) -> None:
         pace = self._pace(scope)
-        pace.device_ns += (cost_ns - pace.device_ns) / (2 if pace.device_ns else 1)
-        self._charge_credit(pace, cost_ns)
-        self.charge_recording(scope, cost_ns)
+        pace.device_ns += (overhead_ns - pace.device_ns) / (2 if pace.device_ns else 1)
+        self._charge_credit(pace, overhead_ns)
+        self.charge_recording(scope, overhead_ns)
 
     def affords_request(self, now_ns: int, spans: int = 1) -> bool:
         """Whether a request that nobody asked us to trace may have a span. If so, it is charged."""
@@ -302,9 +305,9 @@ class Governor:
         self._requests_paid_until_ns, self.next_request_ns = paid_ns, paid_ns + each_ns
         return is_afforded
 
-    def rest_ns(self, cost_ns: int) -> float:
+    def rest_ns(self, overhead_ns: int) -> float:
         """How long to leave work outside any step alone, after detailing it at this cost."""
-        return cost_ns / (self._rate * _DETAIL_SHARE) if self._rate else math.inf
+        return overhead_ns / (self._rate * _DETAIL_SHARE) if self._rate else math.inf
 
     def affords(self, urgency: Urgency) -> bool:
         if urgency == "ordinary":
@@ -312,9 +315,9 @@ class Governor:
         return urgency == "always" or (urgency == "urgent" and self._may_borrow())
 
     def charge_trace(self, spans: int) -> None:
-        cost_ns = spans * self.span_ns
-        self._allowance_ns -= cost_ns
-        self._largest_trace_ns = max(self._largest_trace_ns, cost_ns)
+        overhead_ns = spans * self.span_ns
+        self._allowance_ns -= overhead_ns
+        self._largest_trace_ns = max(self._largest_trace_ns, overhead_ns)
 
     def settle_trace(self, planned: int, made: int, spent_ns: float) -> None:
         """Swaps the estimate for the true cost. A sampler may have refused the step's spans."""
@@ -363,10 +366,10 @@ class Governor:
         self._rate = min(self.budget, max(left, _LEAST_SHARE * self.budget))
         self._busy_ns = self._upkeep_ns = 0
 
-    def _charge_credit(self, pace: Pace, cost_ns: int) -> None:
-        self._credit_ns -= cost_ns * pace.share_on_credit
+    def _charge_credit(self, pace: Pace, overhead_ns: int) -> None:
+        self._credit_ns -= overhead_ns * pace.share_on_credit
         if pace.block:
-            self._for_early_ns -= cost_ns * max(0, pace.share_on_credit)
+            self._for_early_ns -= overhead_ns * max(0, pace.share_on_credit)
 
     def _may_borrow(self) -> bool:
         limit_ns = _BORROWED_NS * self.budget * _ALLOWANCE_SHARE
@@ -375,13 +378,15 @@ class Governor:
     def _start_block(self, pace: Pace, fixed: int | None) -> None:
         mean_ns, last_block = max(1.0, pace.block_ns / max(1, pace.block_steps)), pace.block
         affordable_ns = mean_ns * self._rate * _DETAIL_SHARE
-        cost_ns = pace.detail_ns + pace.device_ns
-        needed = math.ceil(cost_ns / affordable_ns) if affordable_ns else _MAX_BLOCK
+        overhead_ns = pace.detail_ns + pace.device_ns
+        needed = math.ceil(overhead_ns / affordable_ns) if affordable_ns else _MAX_BLOCK
         block = needed = min(max(1, needed), _MAX_BLOCK)
         early = max(1, int(pace.planned * _EARLY_BLOCK_SHARE))
-        if not cost_ns and pace.planned > pace.ended + 1:  # a device has yet to say what it costs
+        if (
+            not overhead_ns and pace.planned > pace.ended + 1
+        ):  # a device has yet to say what it costs
             block = needed = min(max(needed, 2 * pace.block), _MAX_BLOCK)
-        elif early < needed and self._for_early_ns > cost_ns:
+        elif early < needed and self._for_early_ns > overhead_ns:
             block = early
         elif self._credit_ns < 0 and needed > 1:
             block = min(_REPAYING_FACTOR * needed, _MAX_BLOCK)
@@ -389,7 +394,7 @@ class Governor:
         if self.recording:  # in which even a rare kind has its first step detailed
             paying = self._recording_debt_ns / (mean_ns * _RECORDING_RATE) if last_block else 1
             pace.block, pace.share_on_credit = min(pace.block, max(1, math.ceil(paying))), 0
-        elif pace.slowdown.is_on and pace.costs_ns and not fixed:
+        elif pace.slowdown.is_on and pace.overheads_ns and not fixed:
             self._shorten_block(pace)
         pace.chosen = self._random.randint(1, pace.block)
         pace.expected_block_ns = mean_ns * pace.block
@@ -398,11 +403,15 @@ class Governor:
 
     def _shorten_block(self, pace: Pace) -> None:
         """The reserve pays for the part that is cut off, and for the two looks that it brings."""
-        cost_ns = (
-            sorted(pace.costs_ns)[(len(pace.costs_ns) - 1) // 2] + pace.device_ns + 2 * _LOOK_NS
+        overhead_ns = (
+            sorted(pace.overheads_ns)[(len(pace.overheads_ns) - 1) // 2]
+            + pace.device_ns
+            + 2 * _LOOK_NS
         )
-        if self._reserve_ns > cost_ns:
-            every_ns = max(_CLOSEST_NS, _RESERVE_LASTS_NS * cost_ns / self._reserve_ns)
+        if self._reserve_ns > overhead_ns:
+            every_ns = max(_CLOSEST_NS, _RESERVE_LASTS_NS * overhead_ns / self._reserve_ns)
             if (block := math.ceil(every_ns / pace.typical_ns)) < pace.block:
-                self._reserve_ns -= cost_ns * (1 - block / pace.block * (1 - pace.share_on_credit))
+                self._reserve_ns -= overhead_ns * (
+                    1 - block / pace.block * (1 - pace.share_on_credit)
+                )
                 pace.block, pace.share_on_credit = block, 0

@@ -155,7 +155,7 @@ class Ledger:
         with self.lock:
             self.overhead_ns += ns
 
-    def take_recorders_costs(self) -> None:
+    def take_recorders_overhead(self) -> None:
         """The caller holds the lock."""
         calls, upkeep_ns, steps = recorder.take_costs()
         self.user_calls += calls

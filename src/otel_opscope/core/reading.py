@@ -240,7 +240,7 @@ def _model_rows(clear: bool) -> list[ModelRow]:
 
 def _has_user_calls() -> bool:
     with ledger.lock:
-        ledger.take_recorders_costs()
+        ledger.take_recorders_overhead()
         return bool(ledger.user_calls)
 
 
@@ -265,5 +265,5 @@ def _calibrate() -> int:
     scratch.seal()
     with ledger.lock:
         ledger.user_calls -= 5 * 50  # these were ours
-        ledger.take_recorders_costs()
+        ledger.take_recorders_overhead()
     return min(rounds)

@@ -139,10 +139,10 @@ class StepWithGpuTime(recorder.Step):
         *,
         gpu_ns: int | None = None,
         is_loose: bool = False,
-        cost_ns: int = 0,
+        overhead_ns: int = 0,
         lost: bool = False,
     ) -> None:
-        """`gpu_ns` is that of all that the engine timed, and `cost_ns` is paid from the budget.
+        """`gpu_ns` is that of all that the engine timed, and `overhead_ns` is paid from the budget.
 
         Calls that are `is_loose` are in no phase and no `gpu_ns`, so they add to its GPU time.
         """
@@ -155,8 +155,8 @@ class StepWithGpuTime(recorder.Step):
                 work.measured_ns = gpu_ns
             for call in calls if is_loose else ():
                 work.bricks_ns[call.timer.site.device] += call.ns
-            if cost_ns:
-                ledger.governor.charge_device(self.scope, cost_ns)
+            if overhead_ns:
+                ledger.governor.charge_device(self.scope, overhead_ns)
             is_last = self.is_counted and not work.awaited
             if is_last or len(work.uncounted) > MAX_KEPT:
                 self._count_device_calls(work)

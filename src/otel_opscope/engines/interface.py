@@ -75,9 +75,9 @@ def is_enabled() -> bool:
     return ledger.enabled
 
 
-def rest_ns(cost_ns: int) -> float:
+def rest_ns(overhead_ns: int) -> float:
     """How long the budget takes to pay for detail that no step's plan asked for. May be inf."""
-    return ledger.governor.rest_ns(cost_ns)
+    return ledger.governor.rest_ns(overhead_ns)
 
 
 def current_span() -> object:

@@ -50,7 +50,7 @@ class LiveView:
         self._history = history
         self._baselines: deque[tuple[float, Aggregates]] = deque()
         self._look: _Look | None = None
-        self._last_cost = self._refresh_seconds = 0.0
+        self._last_spent = self._refresh_seconds = 0.0
         self._began = self._repaid_at = wall_clock()
 
     def json(self, *, recent: bool, recording: dict[str, Any] | None = None) -> str:
@@ -67,12 +67,12 @@ class LiveView:
                 is_first = not look.answers
                 figures |= {"span": span, "recent": recent, "history": self._changes()}
                 look.answers[recent] = view_json(figures)
-                cost = self._cost_since(start)
-                self._repaid_at = max(now, self._repaid_at) + cost / self._share
+                spent = self._cpu_clock() - start + _REQUEST_SECONDS
+                self._repaid_at = max(now, self._repaid_at) + spent / self._share
                 if is_first:
                     # The lesser, so that one import or garbage collection does not stall the page.
-                    self._refresh_seconds = self._period(min(self._last_cost, cost))
-                    self._last_cost = cost
+                    self._refresh_seconds = self._period(min(self._last_spent, spent))
+                    self._last_spent = spent
             # The age is by our clock, since the viewer's may be set otherwise.
             pace = {"age_seconds": now - look.at, "refresh_seconds": self._refresh_seconds}
             fresh = view_json(pace | {"recording": recording})
@@ -84,15 +84,12 @@ class LiveView:
         rates = [each._asdict() for each in self._history.rates()]
         return {"rates": rates, "cause": asdict(self._history.latest_cause())} if rates else None
 
-    def _cost_since(self, start: float) -> float:
-        return self._cpu_clock() - start + _REQUEST_SECONDS
-
-    def _period(self, cost: float) -> float:
-        return max(LEAST_REFRESH_SECONDS, cost / self._share)
+    def _period(self, spent: float) -> float:
+        return max(LEAST_REFRESH_SECONDS, spent / self._share)
 
     def _read(self, now: float) -> _Look:
         profile = self._read_profile()
-        baseline = self._remember(now, profile, 2 * MINUTE + 2 * self._period(self._last_cost))
+        baseline = self._remember(now, profile, 2 * MINUTE + 2 * self._period(self._last_spent))
         return _Look(now, time.time(), profile, baseline, {})
 
     def _span(self, look: _Look, recent: bool) -> tuple[Aggregates, str]:

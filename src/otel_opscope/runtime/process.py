@@ -168,14 +168,14 @@ class Process:
             ledger.note_threads()
             host_meter.note_step()
             with ledger.lock:
-                ledger.take_recorders_costs()
+                ledger.take_recorders_overhead()
                 governor, upkeep_ns, ledger.upkeep_ns = ledger.governor, ledger.upkeep_ns, 0
                 urgency = governor.observe(
                     step.scope,
                     end_ns=step.start_ns + step.wall_ns,
-                    wall_ns=step.wall_ns + step.detail_ns,  # it takes all of the cost off this
+                    wall_ns=step.wall_ns + step.detail_ns,  # it takes all of the overhead off this
                     weight=step.weight,
-                    cost_ns=step.overhead_ns + step.detail_ns,
+                    overhead_ns=step.overhead_ns + step.detail_ns,
                     failed=bool(step.error),
                     upkeep_ns=upkeep_ns,
                 )

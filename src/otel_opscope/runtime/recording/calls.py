@@ -47,7 +47,7 @@ class Recording:
         with ledger.lock:
             self.until_ns = recorder.now() + round(seconds * 1e9)
             if seconds:
-                ledger.take_recorders_costs()
+                ledger.take_recorders_overhead()
                 ledger.upkeep_ns = 0  # which was no cost of recording
                 ledger.governor.start_recording(self, ledger.scopes.values())
 

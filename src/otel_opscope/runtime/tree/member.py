@@ -32,7 +32,7 @@ class Member:
         self._socket: socket.socket | None = None
         # Held from reading to sending, so that totals arrive in the order that they were read.
         self._sending = threading.Lock()
-        self._is_done, self._cost_ns = False, 0
+        self._is_done, self._overhead_ns = False, 0
         self._thread: threading.Thread | None = None
         self._recording: Recording | None = None
 
@@ -80,7 +80,7 @@ class Member:
                 except Exception as error:  # the next handover holds all that this one did
                     ledger.fault(error)
                 if question != messages.ASK_FOR_ALL:
-                    rest = max(_LEAST_SECONDS, self._cost_ns / 1e9 / _UNASKED_SHARE)
+                    rest = max(_LEAST_SECONDS, self._overhead_ns / 1e9 / _UNASKED_SHARE)
         except OSError as error:
             self._give_up(error)
         self.abandon()
@@ -140,7 +140,7 @@ class Member:
                 connection.settimeout(patience)
                 self._is_done = is_last
                 messages.send(connection, handover)
-                self._cost_ns = cpu_ns() - start_ns
+                self._overhead_ns = cpu_ns() - start_ns
         finally:
             self._sending.release()
 

@@ -91,7 +91,7 @@ class StepTiming(PendingTimeline):
         if is_known and work.usual_ns:
             self._answer_phases(outcome.readings, work.usual_ns)
         lost = work.slowed and not is_known
-        step.answered(calls, gpu_ns=gpu_ns if is_known else None, cost_ns=cost_ns, lost=lost)
+        step.answered(calls, gpu_ns=gpu_ns if is_known else None, overhead_ns=cost_ns, lost=lost)
 
     def _answer_phases(self, readings: list[DeviceReading], usual_ns: int) -> None:
         # Each phase is taken to have been slowed as much as its step.
