@@ -4,16 +4,23 @@ BIN := $(VENV)/bin
 INSTALL = >&2 checks/install.sh $(PYTHON) $(@D)
 SOURCES := pyproject.toml setup.py $(wildcard src/otel_opscope/core/native/*.[ch] src/otel_opscope/ops/*/*.c src/otel_opscope/engines/*/native/*.[ch])
 
+PYTEST := $(BIN)/python -m pytest --quiet
+PROGRAM_TESTS := tests/attach tests/cli tests/compatibility tests/stack tests/test_tutorial.py
+FAST_TESTS := $(addprefix tests/,core data ops export formats compatibility report/test_*.py report/cause report/diff \
+	engines/test_costs.py engines/test_roles.py engines/test_tokens.py test_api.py test_results.py test_docs.py)
+
 OLDEST ?= 3.10
 NEWEST ?= 3.15
 
+.PHONY: test-fast test-programs test-library
 .PHONY: help demo stack test lint bench bench-gpu dashboards screenshot
 .PHONY: sanitize fuzz test-install test-versions test-vllm test-sglang test-families test-llama
 
 help:
 	@echo "make demo           run a real model, and show where its time goes (ARGS='--batch 4')"
 	@echo "make stack          run the Collector, Prometheus, Alertmanager and Jaeger without Docker"
-	@echo "make test           run the tests, the timers' with both recorders"
+	@echo "make test           run the tests in two processes (some, in one: ARGS='tests/core')"
+	@echo "make test-fast      run the quick tests, in about a minute"
 	@echo "make lint           run ruff, mypy and the import contracts"
 	@echo "make bench          measure each speed target against its peer (some: ARGS='timers')"
 	@echo "make bench-gpu      run the GPU tests and benchmark, without the network"
@@ -34,8 +41,18 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	@# Tests start hundreds of programs, which would each compile us where Python writes no bytecode.
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest $(ARGS)
-	OPSCOPE_RECORDER=python $(BIN)/python -m pytest tests/core tests/engines
+	$(if $(ARGS),$(PYTEST) $(ARGS),@$(MAKE) --no-print-directory --jobs=2 test-programs test-library)
+
+# Two halves that take about as long as each other. Only the first uses fixed ports.
+test-programs: $(VENV)/.dev
+	$(PYTEST) $(PROGRAM_TESTS)
+
+test-library: $(VENV)/.dev
+	$(PYTEST) $(addprefix --ignore=,$(PROGRAM_TESTS))
+	OPSCOPE_RECORDER=python $(PYTEST) tests/core tests/engines
+
+test-fast: $(VENV)/.dev
+	$(PYTEST) $(FAST_TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-# `docker compose up`, then open http://localhost:3000. docs/stack.md is the manual.
+# `docker compose up`, then open http://localhost:3000. docs/guides/backend.md is the manual.
 # Nothing here asks for a password, so every port is published on 127.0.0.1 only.
 name: opscope
 

@@ -1,4 +1,9 @@
-"""What leaving us on costs SmolLM2's generation, beside torch.profiler and a span per module."""
+"""Our overhead on SmolLM2's generation, beside that of torch.profiler and of a span per module.
+
+Forked workers share the weights and one CPU, and take turns of one step in random order. Two are
+uninstrumented: their mean is the peer, and their ratio is the control. Totals are compared from
+the first instrumented step on, so they hold the credit for early steps.
+"""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""What device timing costs a Llama on a GPU, and how true it is, beside torch.profiler."""
+"""The overhead and the accuracy of device timing for a Llama on a GPU, beside torch.profiler."""
 
 import argparse
 import gzip
@@ -77,7 +77,7 @@ def overhead(bench: Bench) -> Iterator[Row]:
         found = map(_over, _ratios(plain, workers, mode, seconds * SHARES[mode]), before[mode])
         for (level, worker), slowed in zip(ours.items(), found, strict=True):
             detailed, bricks, dropped = worker("outcome")
-            # A method that did not run costs nothing, which says nothing.
+            # A method that did not run has no overhead, which says nothing.
             wanted = "LmHead" if level == "full" else "CudaGraph" if mode == "graph" else None
             has_run = detailed > 1 and (wanted is None or wanted in bricks)
             has_run &= not any(each.startswith(("twin", "device_timing")) for each in dropped)

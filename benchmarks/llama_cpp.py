@@ -1,4 +1,8 @@
-"""What `opscope run` costs `llama-server` on SmolLM2 as Q4_K_M, and how right its bricks are."""
+"""Our overhead on `llama-server` with SmolLM2 as Q4_K_M, and how right its bricks are.
+
+For tok/s, three servers take turns of 10 ms. The launcher's processor time is then charged as if
+the server had lost it. Categories' shares are held against `perf`'s.
+"""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""How soon a large report is drawn, and what an open page costs the process that serves it."""
+"""How soon a large report is drawn, and an open page's overhead on the process that serves it."""
 
 import argparse
 import random

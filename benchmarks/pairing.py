@@ -51,14 +51,14 @@ def in_turns(arms: Mapping[Any, Callable[[], float]], seconds: float) -> dict[An
 
 
 def difference(ours: Times, peer: Times) -> Ratio:
-    """The median of each round's, which leaves out rare costs. Its interval is by rank."""
+    """The median of each round's, which leaves out rare delays. Its interval is by rank."""
     ordered = sorted(a - b for a, b in zip(ours, peer, strict=True))
     at = max(0, math.floor(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))))
     return Ratio(statistics.median(ordered), ordered[at], ordered[-1 - at])
 
 
 def ratio(ours: Times, peer: Times, of: Callable[[Times], float] = sum) -> Ratio:
-    """By default of the totals, since a median hides rare costs. Rounds are resampled as pairs."""
+    """By default of the totals, since a median hides rare delays. Rounds are resampled as pairs."""
     pairs, draw = list(zip(ours, peer, strict=True)), random.Random(0)
     samples = (zip(*draw.choices(pairs, k=len(pairs)), strict=True) for _ in range(_RESAMPLES))
     cuts = statistics.quantiles((of(top) / of(bottom) for top, bottom in samples), n=40)

@@ -1,4 +1,4 @@
-"""What a whole request and its phases cost, on a MiniLM reranker that scores one short pair."""
+"""The overhead of a request and its phases, on a MiniLM reranker that scores one short pair."""
 
 import statistics
 import sys

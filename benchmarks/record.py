@@ -1,4 +1,4 @@
-"""What a recording really costs a generating server, against the seconds before and after it."""
+"""A recording's overhead on a generating server, against the seconds before and after it."""
 
 import argparse
 import json

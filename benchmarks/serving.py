@@ -1,4 +1,8 @@
-"""What `opscope run` costs `transformers serve`: tok/s, latency, start-up and memory."""
+"""Our overhead on `transformers serve`: tok/s, latency, start-up and memory.
+
+One server runs under `opscope run` and two are bare. A turn is a whole request, so the noise is
+larger than the effect; `generation` is the finer measure.
+"""
 
 import argparse
 import itertools

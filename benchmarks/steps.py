@@ -1,4 +1,4 @@
-"""What we cost models whose steps are short: a ranker and small Llamas. The quick benchmark.
+"""Our overhead on models whose steps are short: a ranker and small Llamas.
 
 Every arm runs the same model object, so that none has a luckier heap. For each turn, our entry and
 patches are put in place or taken away. A turn is a few steps, since the machine's speed drifts.
@@ -273,7 +273,7 @@ def everything(title: str, model: Any, work: Any, turns: Any, limit: float, seco
     found = Ratio(*(each + others for each in ratio(times["ours"], bare)))
     control = ratio(times["control"], times["bare"])
     verdict = judged(found, limit) if control.low <= 1 <= control.high else "void: see the control"
-    print(f"All that we cost {title}, exporting and scraped")
+    print(f"All our overhead on {title}, exporting and scraped")
     print(f"  ours / bare: {found:.4f}; target {limit}: {verdict}\n  control: {control:.4f}")
     print(f"  a bare turn or request takes {statistics.median(bare) * 1e3:.1f} ms")
     print(f"  of which our other threads: {others:.4f}, and {at_first:.4f} in the first 15 s")

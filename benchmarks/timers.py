@@ -1,4 +1,4 @@
-"""What one timer costs, beside prometheus_client's and the OpenTelemetry SDK's."""
+"""The time that one timer takes, beside prometheus_client's and the OpenTelemetry SDK's."""
 
 import statistics
 

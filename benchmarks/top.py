@@ -1,4 +1,4 @@
-"""What a watching `opscope top` costs the process that it watches."""
+"""The overhead of `opscope top` on the process that it watches."""
 
 import argparse
 import os
@@ -24,7 +24,7 @@ polls: list[tuple[float, float]] = []
 
 
 def _time_requests() -> None:
-    """Each has a thread of its own, whose whole processor time is the cost."""
+    """Each has a thread of its own, whose whole processor time is the overhead."""
     answer = server._Listener.process_request_thread
 
     def timed(*arguments: object) -> None:
@@ -64,7 +64,7 @@ def _watch(port: int, generate: Callable[[], object], seconds: float, title: str
                 raise SystemExit("`opscope top` did not poll three times")
             generate()
     _, *counted, (end, _) = polls
-    spent, span = sum(cost for _, cost in counted), end - counted[0][0]
+    spent, span = sum(seconds for _, seconds in counted), end - counted[0][0]
     budget = Settings().budget
     print(
         f"  {title}: {1e3 * spent / len(counted):.1f} ms a poll, "

@@ -1,4 +1,4 @@
-# otel-opscope and its libraries, for an init container to copy into a pod: see docs/kubernetes.md.
+# otel-opscope and its libraries, for an init container to copy into a pod: see docs/guides/kubernetes.md.
 # The context is the repository's root. PYTHON must be the server's version.
 ARG PYTHON=3.12
 FROM docker.io/library/python:${PYTHON}-bookworm AS build

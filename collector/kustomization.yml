@@ -1,4 +1,4 @@
-# `kubectl apply -k collector`. docs/kubernetes.md is the manual.
+# `kubectl apply -k collector`. docs/guides/kubernetes.md is the manual.
 # This file is here, and not in kubernetes/, since it may read only the files below it.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization

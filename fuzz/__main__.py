@@ -1,4 +1,9 @@
-"""Fuzzes each target in a process of its own, for a set time. Exits with 1 if any finds a fault."""
+"""Fuzzes each target in a process of its own, for a set time. Exits with 1 if any finds a fault.
+
+A fuzzed file must be refused with an error of our own, or else pass through every writer and
+exporter and survive saving. An input that fails is kept in `build/fuzz`: replay it with
+`fuzz.engine`, and add its kind to `tests/formats/test_fuzz_findings.py`.
+"""
 
 import argparse
 import subprocess

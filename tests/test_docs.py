@@ -11,7 +11,7 @@ from otel_opscope.export import catalogue
 from otel_opscope.runtime.settings import Settings
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def catalogue_rows():
@@ -25,19 +25,31 @@ def catalogue_rows():
 
 
 def test_the_reference_lists_exactly_the_catalogue():
-    lines = (ROOT / "docs/metrics.md").read_text().splitlines()
+    lines = (ROOT / "docs/reference/metrics.md").read_text().splitlines()
     assert [line for line in lines if line.startswith("| `")] == list(catalogue_rows())
 
 
+def test_every_command_and_public_function_is_described():
+    commands = re.findall(r"^    (\w+) ", run("--help").out, re.M)
+    page = (ROOT / "docs/reference/commands.md").read_text()
+    assert sorted(re.findall(r"^\| `(\w+)", page.partition("\n## ")[0], re.M)) == sorted(commands)
+    page = (ROOT / "docs/reference/python.md").read_text()
+    assert [name for name in opscope.__all__ if f"`{name}" not in page] == ["__version__"]
+
+
 def test_every_setting_is_described():
-    page = (ROOT / "docs/export.md").read_text()
+    page = (ROOT / "docs/reference/settings.md").read_text()
     assert [name for name in vars(Settings()) if f"`{name}`" not in page] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
 def blocks(page, language):
@@ -54,20 +66,16 @@ def test_the_python_examples_run_and_time_something(page, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     model = tiny()
     given = {  # what the examples leave to the reader
-        **dict.fromkeys(("flops", "moved", "x"), 1),
         **{"opscope": opscope, "torch": torch, "model": model, "batches": [ids(1, 3)] * 9},
         "inputs": {"input_ids": ids(1, 3), "max_new_tokens": 2},
-        "run_one_step": lambda: opscope.step().record(0.1, gpu_seconds=0.05),
-        "scan": abs,
-        "settings": {},
     }
     for example in blocks(page, "python"):
         exec(example.replace("9464", "0"), dict(given))
-    if page.name == "torch-traces.md":
+    if page.name == "formats.md":
         assert opscope.load("trace.json").bricks
     elif page.name == "timers.md":
         assert "Scan" in capsys.readouterr().out
-    elif page.name != "export.md":  # which only starts and stops
+    else:
         assert opscope.snapshot().steps
 
 

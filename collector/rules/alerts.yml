@@ -1,4 +1,4 @@
-# Thresholds are in thresholds.yml, and the runbook is docs/alerts.md.
+# Thresholds are in thresholds.yml, and the runbook is docs/guides/alerts.md.
 # An alert on a 5-minute rate waits 6 minutes, so that one slow moment cannot fire it.
 groups:
   - name: opscope-alerts
@@ -15,7 +15,7 @@ groups:
           severity: warning
         annotations:
           summary: '{{ $labels.model }} on {{ $labels.instance }}{{ with printf "instance:opscope_place:info{job=%q,instance=%q}" $labels.job $labels.instance | query }} ({{ . | first | label "place" }}){{ end }} gives each sequence {{ printf "%.3g" $value }} tok/s, under its floor'
-          runbook: docs/alerts.md#opscopetokenratelow
+          runbook: docs/guides/alerts.md#opscopetokenratelow
           runbook_url: '{{ range query "opscope:grafana" }}{{ .Labels.url }}{{ end }}/d/opscope-runbook?viewPanel=1'
           dashboard_url: &what-changed '{{ range query "opscope:grafana" }}{{ .Labels.url }}{{ end }}/d/opscope-overview?var-job={{ urlquery $labels.job }}&var-model={{ urlquery (or $labels.model "$__all") }}&var-baseline=1h'
 
@@ -27,7 +27,7 @@ groups:
           severity: critical
         annotations:
           summary: '{{ $labels.model }} in {{ $labels.job }} takes {{ printf "%.1f" $value }} times its usual time for a token at this load'
-          runbook: docs/alerts.md#opscopetokenratedropped
+          runbook: docs/guides/alerts.md#opscopetokenratedropped
           runbook_url: '{{ range query "opscope:grafana" }}{{ .Labels.url }}{{ end }}/d/opscope-runbook?viewPanel=2'
           dashboard_url: *what-changed
 
@@ -47,7 +47,7 @@ groups:
           severity: critical
         annotations:
           summary: '{{ $labels.model }} on {{ $labels.instance }}{{ with printf "instance:opscope_place:info{job=%q,instance=%q}" $labels.job $labels.instance | query }} ({{ . | first | label "place" }}){{ end }} has requests in flight ({{ $value }}) and makes no tokens'
-          runbook: docs/alerts.md#opscopegenerationstalled
+          runbook: docs/guides/alerts.md#opscopegenerationstalled
           runbook_url: '{{ range query "opscope:grafana" }}{{ .Labels.url }}{{ end }}/d/opscope-runbook?viewPanel=3'
           dashboard_url: *what-changed
 
@@ -76,7 +76,7 @@ groups:
           severity: warning
         annotations:
           summary: '{{ $labels.brick }} takes {{ printf "%.1f" $value }} times its usual time in {{ $labels.step }} steps of {{ $labels.model }}'
-          runbook: docs/alerts.md#opscopebrickregressed
+          runbook: docs/guides/alerts.md#opscopebrickregressed
           runbook_url: '{{ range query "opscope:grafana" }}{{ .Labels.url }}{{ end }}/d/opscope-runbook?viewPanel=4'
           dashboard_url: *what-changed
 
@@ -91,7 +91,7 @@ groups:
           severity: warning
         annotations:
           summary: '{{ $labels.instance }}{{ with printf "instance:opscope_place:info{job=%q,instance=%q}" $labels.job $labels.instance | query }} ({{ . | first | label "place" }}){{ end }} is {{ printf "%.1f" $value }} times slower than the median replica of {{ $labels.model }}'
-          runbook: docs/alerts.md#opscopeslowreplica
+          runbook: docs/guides/alerts.md#opscopeslowreplica
           runbook_url: '{{ range query "opscope:grafana" }}{{ .Labels.url }}{{ end }}/d/opscope-runbook?viewPanel=5'
           dashboard_url: *what-changed
 
@@ -115,7 +115,7 @@ groups:
           severity: info
         annotations:
           summary: 'The GPU waits for {{ humanizePercentage $value }} of {{ $labels.step }} steps of {{ $labels.model }}, mostly while the host issues ops'
-          runbook: docs/alerts.md#opscopeencodebound
+          runbook: docs/guides/alerts.md#opscopeencodebound
           runbook_url: '{{ range query "opscope:grafana" }}{{ .Labels.url }}{{ end }}/d/opscope-runbook?viewPanel=6'
           dashboard_url: *what-changed
 
@@ -126,7 +126,7 @@ groups:
           severity: critical
         annotations:
           summary: 'No instance of {{ $labels.job }} is reporting'
-          runbook: docs/alerts.md#opscopetelemetrymissing
+          runbook: docs/guides/alerts.md#opscopetelemetrymissing
           runbook_url: '{{ range query "opscope:grafana" }}{{ .Labels.url }}{{ end }}/d/opscope-runbook?viewPanel=7'
           dashboard_url: *what-changed
 
@@ -137,6 +137,6 @@ groups:
           severity: info
         annotations:
           summary: '{{ $labels.instance }}{{ with printf "instance:opscope_place:info{job=%q,instance=%q}" $labels.job $labels.instance | query }} ({{ . | first | label "place" }}){{ end }} is dropping data: {{ $labels.what }}, {{ $labels.reason }}'
-          runbook: docs/alerts.md#opscopedatadropped
+          runbook: docs/guides/alerts.md#opscopedatadropped
           runbook_url: '{{ range query "opscope:grafana" }}{{ .Labels.url }}{{ end }}/d/opscope-runbook?viewPanel=8'
           dashboard_url: *what-changed

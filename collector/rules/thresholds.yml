@@ -1,4 +1,4 @@
-# All that an operator sets. docs/alerts.md says how each alert uses it.
+# All that an operator sets. docs/guides/alerts.md says how each alert uses it.
 groups:
   - name: opscope-thresholds
     interval: 30s

@@ -9,7 +9,7 @@ from grafana_foundation_sdk.models.text import TextMode
 
 from .board import TAG, finished
 
-_SOURCE = Path(__file__).parents[2] / "docs" / "alerts.md"
+_SOURCE = Path(__file__).parents[2] / "docs/guides/alerts.md"
 
 
 def build() -> model.Dashboard:
@@ -19,7 +19,7 @@ def build() -> model.Dashboard:
     sections = re.findall(r"^## (.+)\n+((?:(?!## ).*\n)+)", _SOURCE.read_text(), re.M)
     # An alert links to its panel by number, which is its place among the alerts.
     for title, body in sorted(sections, key=lambda each: not each[0].startswith("Opscope")):
-        body = re.sub(r"\[([^]]+)\]\((\w+\.md)[^)]*\)", r"\1 (`docs/\2`)", body.strip())
+        body = re.sub(r"\[([^]]+)\]\((\w+\.md)[^)]*\)", r"\1 (`docs/guides/\2`)", body.strip())
         panel = text.Panel().title(title).mode(TextMode.MARKDOWN).content(body)
         board.with_panel(panel.span(12).height(12))
     return finished(board)

@@ -114,9 +114,9 @@ def test_any_text_can_be_a_label_and_survives_saving(tmp_path, name, label):
 
 
 def test_our_own_failure_is_logged_once_and_counted_each_time(monkeypatch, caplog, rows, dropped):
-    monkeypatch.setattr(PeakFinder, "find", lambda *_: 1 / 0)
-    with caplog.at_level(logging.WARNING, "otel_opscope"):
-        monkeypatch.setattr(ledger, "_logged", set())
+    with caplog.at_level(logging.WARNING, "otel_opscope"), monkeypatch.context() as broken:
+        broken.setattr(PeakFinder, "find", lambda *_: 1 / 0)
+        broken.setattr(ledger, "_logged", set())
         flood(range(3))
     assert len(rows()) == dropped()["measurement", "internal_error"] == 3
     assert len(caplog.records) == 1

@@ -331,7 +331,7 @@ def test_a_slow_replica_that_pushes_under_a_random_id_is_placed(check, resource,
         series.append({"series": info, "values": "1+0x32"})
     annotations = {
         "summary": f"{slow}{place} is 2.0 times slower than the median replica of tiny",
-        "runbook": "docs/alerts.md#opscopeslowreplica",
+        "runbook": "docs/guides/alerts.md#opscopeslowreplica",
         "runbook_url": f"{GRAFANA}/d/opscope-runbook?viewPanel=5",
         "dashboard_url": OVERVIEW.format("chat", "tiny"),
     }
@@ -349,7 +349,7 @@ def test_links_carry_the_job_and_model_whatever_their_text(check):
     def expected(minute, name, labels, summary, model_in_link):
         annotations = {
             "summary": summary,
-            "runbook": f"docs/alerts.md#{name.lower()}",
+            "runbook": f"docs/guides/alerts.md#{name.lower()}",
             "runbook_url": f"{GRAFANA}/d/opscope-runbook?viewPanel={panels[name]}",
             "dashboard_url": OVERVIEW.format("shop%2Fchat+%26+co", model_in_link),
         }

@@ -39,10 +39,10 @@ def test_every_record_is_read_and_every_one_read_is_recorded():
 
 
 def test_each_alert_has_a_runbook_entry_and_a_link_and_no_threshold_of_its_own():
-    runbook = (ROOT / "docs/alerts.md").read_text()
+    runbook = (ROOT / "docs/guides/alerts.md").read_text()
     assert re.findall(r"^## (Opscope\w+)", runbook, re.M) == [each["alert"] for each in ALERTS]
     for alert in ALERTS:
-        assert alert["annotations"]["runbook"] == f"docs/alerts.md#{alert['alert'].lower()}"
+        assert alert["annotations"]["runbook"] == f"docs/guides/alerts.md#{alert['alert'].lower()}"
         assert "/d/opscope-overview?" in alert["annotations"]["dashboard_url"]
         assert set(re.findall(r"[<>]=? ([\d.]+)", alert["expr"])) <= {"0"}
     for name in re.findall(r"opscope:threshold:(\w+)", EXPRESSIONS):
@@ -55,7 +55,9 @@ def test_each_runbook_url_opens_the_alerts_own_section():
     for alert in ALERTS:
         assert titles[alert["annotations"]["runbook_url"].rpartition("}}")[2]] == alert["alert"]
     entry = board["panels"][0]["options"]["content"]
-    assert f"## OpscopeTokenRateLow\n\n{entry}\n\n## " in (ROOT / "docs/alerts.md").read_text()
+    assert (
+        f"## OpscopeTokenRateLow\n\n{entry}\n\n## " in (ROOT / "docs/guides/alerts.md").read_text()
+    )
 
 
 def test_the_prometheus_rule_holds_the_same_rules():

@@ -10,8 +10,9 @@ import sys
 from pathlib import Path
 
 PACKAGED_FOLDER = "stack_files"
+_GUIDES = ("backend", "alerts", "slowdown", "kubernetes")
 _PATTERNS = (
-    *("docker-compose.yml", "docs/stack.md", "docs/alerts.md", "docs/kubernetes.md"),
+    *("docker-compose.yml", *(f"docs/guides/{name}.md" for name in _GUIDES)),
     *("collector/Dockerfile", "collector/*.yml"),
     *("collector/rules/*.yml", "collector/overlays/*.yml", "collector/kubernetes/**/*.yml"),
     *("grafana/provisioning/*/*.yml", "grafana/dashboards/*.json", "grafana/dashboards/*.yml"),

@@ -1,4 +1,4 @@
-"""All that an engine may use of the core. docs/design.md shows how to write one.
+"""All that an engine may use of the core. docs/contributing.md shows how to write one.
 
 An engine owns boundaries, counts and op times. The core owns sampling, weights, overhead, locks and
 forks. So an engine asks its `Host` for a `Model`, keeps that model's `StepCounter` for each kind of

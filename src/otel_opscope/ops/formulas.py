@@ -1,4 +1,4 @@
-"""FLOPs and least bytes moved for each kind of op, from its operands. docs/cost.md explains each.
+"""FLOPs and least bytes moved for each kind of op, from its operands. docs/reference/formulas.md explains each.
 
 Every source calls these through `table.py`. `source` is an op's main input, `out` its result where
 the source knows it, and `others` are operands that are only read or written once, such as scales.

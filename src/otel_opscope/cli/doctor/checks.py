@@ -96,7 +96,7 @@ def _torch(accelerators: list[str]) -> Finding:
     if (version := _version("torch")) is None:
         text = f"not installed for {sys.executable}, so only your own timers would count"
         return Finding("note", "torch", text, "install otel-opscope where the server's torch is")
-    fix = "check that torch itself runs; if so, use a release that docs/install.md lists"
+    fix = "check that torch itself runs; if so, use a release that docs/support.md lists"
     try:
         trial = _in_a_child("-c", _TRIAL)
     except subprocess.TimeoutExpired:

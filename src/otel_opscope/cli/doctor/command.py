@@ -63,5 +63,5 @@ def _trial(path: str, subject: str) -> Finding:
     problems = ring.problem_texts(ring.Ring(descriptor).problems)
     os.close(descriptor)
     if problems:
-        return Finding("FAIL", subject, problems[0], "use a release that docs/llama-cpp.md lists")
+        return Finding("FAIL", subject, problems[0], "use a release that docs/support.md lists")
     return Finding("ok", subject, "it can be reached, and its batches are as we know them")

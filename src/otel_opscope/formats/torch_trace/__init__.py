@@ -1,4 +1,4 @@
-"""Reads the Chrome-trace JSON that `torch.profiler` writes. docs/torch-traces.md has the rules.
+"""Reads the Chrome-trace JSON that `torch.profiler` writes.
 
 A trace may be gigabytes, with its events in any order, so it is read in two moves. First the
 text goes by once, and a small record is kept of each event that matters:

@@ -1,6 +1,6 @@
 """Device time on NVIDIA GPUs. These calls never raise, import torch or start CUDA.
 
-`driver` makes every CUDA call. `parts`, `layout` and `readings` are pure. See docs/gpu.md.
+`driver` makes every CUDA call. `parts`, `layout` and `readings` are pure. See docs/guides/gpu.md.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""The README's commands for a server and the stack, with `make stack` in Docker's place.
+"""The backend guide's commands for a server and the stack, with `make stack` in Docker's place.
 
 Only ports differ, and nothing is installed. Prometheus scrapes at its real pace.
 """
@@ -24,9 +24,9 @@ RIGHTLY_EMPTY = {"Firing alerts", "Cache in use", "Preemptions"}
 RIGHTLY_EMPTY |= {"Prompt tokens", "Draft tokens", "Cache hits and accepted drafts"}
 
 
-def readme_commands():
+def guide_commands():
     """The lines of the section's first two blocks."""
-    section = (ROOT / "README.md").read_text().partition("## Your server")[2]
+    section = (ROOT / "docs/guides/backend.md").read_text().partition("## The bundled stack")[2]
     blocks = re.findall(r"```sh\n(.*?)```", section, re.S)[:2]
     return [line.partition("  #")[0] for block in blocks for line in block.splitlines()]
 
@@ -82,7 +82,7 @@ def test_they_fill_the_overview_and_an_exemplar_leads_to_a_whole_trace(program, 
         program(name)
     if not hasattr(pytest.importorskip("transformers.cli.serving.model_manager"), "EngineClient"):
         pytest.skip("this transformers has another server")
-    install, compose, first_export, second_export, serve, load = readme_commands()
+    install, compose, first_export, second_export, serve, load = guide_commands()
     assert (install.split()[:2], compose) == (["pip", "install"], "docker compose up -d")
     hub_model(serve.split()[-1])
     port, path = free_port(), f"{BIN}:{os.environ['PATH']}"
