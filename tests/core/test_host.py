@@ -69,9 +69,9 @@ def test_a_thread_for_each_request_keeps_its_time_after_it_ends():
 
 def test_other_threads_are_apart_even_if_they_ended_unseen():
     def work():
-        known = scheduling.thread_ids()
+        known = allowance.thread_ids()
         on_threads(1, lambda: burn(200))
-        wait_until(lambda: scheduling.thread_ids() <= known)
+        wait_until(lambda: allowance.thread_ids() <= known)
 
     host = added_by(work)
     assert host.running_ns < 100 * MS < host.python_running_ns

@@ -5,7 +5,8 @@ from report.cause.past import HOG, SAMPLER, SPACING, Past
 from report.cause.scenes import scene
 
 from otel_opscope.data.profile import Aggregates
-from otel_opscope.data.rows import ModelRow
+from otel_opscope.data.rows import ModelRow, StepRow
+from otel_opscope.export.catalogue import Reading
 from otel_opscope.runtime import history as module
 
 
@@ -180,3 +181,11 @@ def test_frequent_questions_do_not_push_out_the_past(past):
         past.now += 0.05
         past.history.read_now()
     assert len(past.history.rates()[0].points) < 35
+
+
+def test_a_reading_may_come_while_a_models_first_step_has_only_its_padding_counted():
+    unfinished = Aggregates(steps=(StepRow(model="m", step="prefill", padding_tokens=3),))
+    history = module.History(lambda: Reading(unfinished))
+    history.read_now()
+    history.read_now()
+    assert history.why(60).cause == module.History(lambda: Reading(Aggregates())).why(60).cause

@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from otel_opscope.core.native import recorder
-from otel_opscope.core.sites import DEVICE_BRICK, HOST_BRICK, KERNEL, KIND_NAMES
+from otel_opscope.core.sites import BRICK_KINDS, KIND_NAMES, is_shown, self_ns
 from otel_opscope.data.close_up import (
     KEPT,
     KEPT_WITH_BARS,
@@ -32,7 +32,6 @@ _MAX_MODELS = 256
 SUMMED = 6
 """Of the steps since the last reading, how many of the latest add to layers and shapes."""
 _MAX_UNREAD = 160
-_BRICKS = (HOST_BRICK, DEVICE_BRICK)
 
 
 class _Unread(NamedTuple):
@@ -119,7 +118,7 @@ def _converted(scope: tuple[str, str], unread: _Unread) -> CloseUp:
 
 def _kept(scope: tuple[str, str], brief: Any) -> KeptStep:
     end_unix_ns, wall_ns, facts, totals = brief
-    times = ((sums.labels[4], sums.labels[3], ns) for sums, _, ns in totals if sums.kind in _BRICKS)
+    times = ((s.labels[4], s.labels[3], ns) for s, _, ns in totals if s.kind in BRICK_KINDS)
     return KeptStep._make((*scope, end_unix_ns, wall_ns, *facts, shares_of(times), (), 0))
 
 
@@ -128,9 +127,8 @@ def _placed(calls: list[recorder.Call]) -> Iterator[tuple[recorder.Call, int, st
     places = {-1: (-1, "")}
     for position, call in enumerate(calls):
         depth, module = places[position] = places[call.parent]
-        timer, sums = call.timer, call.series
-        if sums is not None and timer.kind != KERNEL and (call.weight or not sums.sampled):
-            if (origin := timer.origin) and origin.module is not None:
+        if is_shown(call, with_kernels=False):
+            if (origin := call.timer.origin) and origin.module is not None:
                 module = _path_label(origin.module)
             places[position] = depth + 1, module
             yield call, depth + 1, module if origin else ""
@@ -150,10 +148,9 @@ def _parts(
     alike: dict[tuple[Any, ...], list[int]] = {}
     for calls in steps:
         for call, _, module in _placed(calls):
-            if (timer := call.timer).origin and timer.kind in _BRICKS:
+            if (timer := call.timer).origin and timer.kind in BRICK_KINDS:
                 key = call.series, module, timer.origin.shape, call.flops, call.bytes
-                ns = max(0, call.end_ns - call.start_ns - call.nested_ns)
-                alike.setdefault(key, []).append(ns)
+                alike.setdefault(key, []).append(self_ns(call))
     layers, shapes = [], []
     for (sums, module, shape, flops, moved), times in alike.items():
         peaks, n, ns = sums.last_peaks, len(times), sum(times)

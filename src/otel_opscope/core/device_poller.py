@@ -8,6 +8,7 @@ from collections import deque
 from functools import cache
 from typing import Protocol
 
+from otel_opscope.core.guard import guarded
 from otel_opscope.core.ledger import ledger
 
 MAX_AWAITED = 8192
@@ -125,13 +126,11 @@ def _ask_all(hurried: bool) -> None:
     for _ in range(len(waiting)):
         pending, since = waiting[0]  # it stays in view, so that `collect` waits for it
         age, settled = time.monotonic() - since, True
-        try:
+        with guarded:
             settled = pending.settle(not hurried and age < PATIENCE_SECONDS)
             if not settled and age > _GIVE_UP_SECONDS:
                 settled = True
                 pending.abandon("no_answer")
-        except Exception as error:
-            ledger.fault(error)
         if settled:
             waiting.popleft()
         else:

@@ -3,6 +3,7 @@
 import contextvars
 from collections import Counter
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from otel_opscope.core.label_sets import Scope
@@ -12,6 +13,7 @@ from otel_opscope.core.sites import DEVICE_BRICK, KERNEL, THUNK, Site, brick_sit
 
 COST_NAMES = ("flops", "bytes", "elements", "bytes_in", "bytes_out")
 NO_COST = (None,) * len(COST_NAMES)
+cost_of = attrgetter(*COST_NAMES)
 _OURS = recorder.Timer(Site(THUNK, "ours"), THUNK, None, *NO_COST)
 _UNTIL_ANSWERED_NS = 1e9
 # An autotuner times a few runs of each candidate. Slowing one could change the host's kernels.
@@ -92,7 +94,7 @@ def timer_on_device(timer: recorder.Timer, device: str) -> recorder.Timer:
     """A user's brick, with its costs, on that device's clock."""
     own = timer.site
     site = brick_site(own.name, own.category, device, own.dtype, own.bottleneck, "device")
-    return recorder.Timer(site, DEVICE_BRICK, None, *(getattr(timer, each) for each in COST_NAMES))
+    return recorder.Timer(site, DEVICE_BRICK, None, *cost_of(timer))
 
 
 def begin_own_time() -> recorder.Call:
@@ -107,12 +109,6 @@ def thunk_weight() -> int | None:
     """How many times the open thunk counts. None outside an instrumented model."""
     around = recorder.innermost(THUNK)
     return None if around is None or around.weight < 0 else around.weight
-
-
-def added(first: Iterable[Any], second: Iterable[Any]) -> tuple[Any, ...]:
-    """Sums in which None is unknown."""
-    pairs = zip(first, second, strict=True)
-    return tuple(b if a is None else a + (b or 0) for a, b in pairs)
 
 
 def count_calls(scope: Scope, calls: Iterable[DeviceCall]) -> tuple[Any, ...]:

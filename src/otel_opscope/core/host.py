@@ -17,7 +17,7 @@ from otel_opscope.core.ledger import ledger
 from otel_opscope.core.native import recorder
 from otel_opscope.data.host import HostTimes
 from otel_opscope.ops import scheduling
-from otel_opscope.ops.allowance import op_threads
+from otel_opscope.ops.allowance import core_count, op_threads, thread_ids
 
 # A thread that has run for less than this is counted from its birth, which spares reading a file.
 _YOUNG_NS = 2_000_000
@@ -147,7 +147,7 @@ class HostMeter:
         throttled, ticks = scheduling.throttled_ns(), scheduling.stolen_and_busy_ticks()
         # A host that pins itself after its imports leaves idle threads, and ours, on every core.
         helpers = [each.id for each in list(self._native.values()) if each.has_worked]
-        cores = scheduling.core_count([*self._stepping, *helpers])
+        cores = core_count([*self._stepping, *helpers])
         with ledger.lock:
             sums, ran_ns = self._sums, self._growth("running", self._running_ns)
             if cores:
@@ -177,7 +177,7 @@ class HostMeter:
         return max(0, total - earlier)
 
     def _find_native_threads(self) -> None:
-        listed = scheduling.thread_ids()
+        listed = thread_ids()
         python = {thread.native_id for thread in threading.enumerate()}
         with ledger.lock:
             # A thread that was just joined is in the kernel's list alone, as a native one is.

@@ -58,12 +58,6 @@ class Scope(recorder.Scope):
         self.engine: str | None = None
         """An engine sets these two on its detailed steps, so that a diff can tell engines apart."""
 
-    @property
-    def latest(self) -> tuple[int, int | None, int | None] | None:
-        """The last step's own time, sequences and context, unless we slowed it."""
-        ns = self.latest_ns
-        return None if ns is None else (ns, self.latest_sequences, self.latest_context)
-
     def forget_pace(self) -> None:
         self.pace, self.countdown = None, 0
         self.take_unseen()

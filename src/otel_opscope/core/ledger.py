@@ -18,7 +18,7 @@ from otel_opscope.core.label_sets import Activity, RegionSums, RequestSums, Scop
 from otel_opscope.core.locks_at_exit import guard_exit
 from otel_opscope.core.native import recorder
 from otel_opscope.core.settings import Settings
-from otel_opscope.core.sites import DEVICE_BRICK, HOST_BRICK, TILE, Site
+from otel_opscope.core.sites import BRICK_KINDS, HOST_BRICK, TILE, Site
 from otel_opscope.data.distribution import BOUNDS_NS
 from otel_opscope.data.profile import Peaks
 from otel_opscope.data.rows import combine
@@ -295,7 +295,7 @@ class Ledger:
         labels: tuple[str, ...] = (scope.model, scope.kind, site.name)
         folded: tuple[str, ...] = (scope.model, scope.kind, FOLDED)
         last_resort: tuple[str, ...] = (FOLDED,) * 3
-        if site.kind in (HOST_BRICK, DEVICE_BRICK):
+        if site.kind in BRICK_KINDS:
             category = site.category if site.category in VOCABULARY else FOLDED
             labels += (site.category, site.clock, site.place, site.dtype)
             folded += (category, site.clock, site.place, site.dtype)
@@ -320,7 +320,7 @@ class Ledger:
         return sums
 
     def _find_peaks(self, sums: RegionSums) -> None:
-        if sums.kind in (HOST_BRICK, DEVICE_BRICK):
+        if sums.kind in BRICK_KINDS:
             clock, device, dtype = sums.labels[4:]
             try:
                 sums.use_peaks(self.peak_finder.find(device, dtype, clock))

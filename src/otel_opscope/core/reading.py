@@ -48,10 +48,8 @@ def read_profile(
     with ledger.lock:
         ledger.count_ended_requests()
         now_ns, run_id = recorder.now(), ledger.run_id
-        ledger.overhead_ns, ledger.user_calls = (
-            ledger.overhead_ns + ledger.user_calls * ns_a_call,
-            0,
-        )
+        calls, ledger.user_calls = ledger.user_calls, 0
+        ledger.overhead_ns += calls * ns_a_call
         regions = {sums: sums.stated_bottleneck for sums in ledger.regions.copy().values()}
         firsts = {sums: sums.first for sums in regions if sums.first.steps}
         scopes = {scope: {**scope.more} for scope in ledger.scopes.copy().values()}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from otel_opscope.core.decorating import Decorating
-from otel_opscope.core.device_work import COST_NAMES, is_accelerator, stopwatch_for
+from otel_opscope.core.device_work import COST_NAMES, cost_of, is_accelerator, stopwatch_for
 from otel_opscope.core.ledger import ledger
 from otel_opscope.core.native import recorder
 from otel_opscope.core.phases import add_brick_time
@@ -25,8 +25,7 @@ class RegionTimer(recorder.Timer, Decorating):
 
     def __reduce__(self) -> tuple[object, ...]:
         """A model that keeps a timer as an attribute can still be copied and pickled."""
-        cost = (self.flops, self.bytes, self.elements, self.bytes_in, self.bytes_out)
-        return type(self), (self.site, self.kind, self.origin, *cost)
+        return type(self), (self.site, self.kind, self.origin, *cost_of(self))
 
     def record(
         self,
@@ -54,10 +53,7 @@ class RegionTimer(recorder.Timer, Decorating):
         elif site.kind == THUNK and (flops, elements) != (None, None):
             raise TypeError("a thunk takes no cost; give it to the brick that the thunk issues")
         given = (flops, bytes, elements, bytes_in, bytes_out)
-        own = (self.flops, self.bytes, self.elements, self.bytes_in, self.bytes_out)
-        cost = (
-            default if value is None else value for value, default in zip(given, own, strict=True)
-        )
+        cost = (own if new is None else new for new, own in zip(given, cost_of(self), strict=True))
         ns = to_ns(seconds)
         if recorder.Timer(site, site.kind, None, *cost)._add(ns) and site.kind == DEVICE_BRICK:
             add_brick_time(site.device, ns)

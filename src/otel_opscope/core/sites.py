@@ -15,6 +15,7 @@ from otel_opscope.data.vocabulary import (
 
 # The recorder subtracts nested time within the first two kinds, and sums the bricks' costs.
 HOST_BRICK, THUNK, DEVICE_BRICK, PHASE, TILE, KERNEL = range(6)
+BRICK_KINDS = (HOST_BRICK, DEVICE_BRICK)
 KIND_NAMES = ("brick", "thunk", "brick", "phase", "tile", "kernel")
 MAX_SECONDS = 1e7
 _CACHED_SITES = 2048
@@ -72,6 +73,17 @@ def op_timer(
     return recorder.Timer(
         site, site.kind, TimerOrigin(op.module, shape), flops, moved, None, None, None
     )
+
+
+def self_ns(call: recorder.Call) -> int:
+    """An ended call's time without that of the calls nested in it."""
+    return max(0, call.end_ns - call.start_ns - call.nested_ns)
+
+
+def is_shown(call: recorder.Call, with_kernels: bool) -> bool:
+    """Whether a call becomes a span or a bar. A sampled one does only in a detailed step."""
+    is_counted = call.series is not None and bool(call.weight or not call.series.sampled)
+    return is_counted and (with_kernels or call.timer.kind != KERNEL)
 
 
 @lru_cache(_CACHED_SITES)

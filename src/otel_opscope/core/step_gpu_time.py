@@ -5,12 +5,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from otel_opscope.core import device_poller
-from otel_opscope.core.device_work import DeviceCall, DeviceWork, added, count_calls
+from otel_opscope.core.device_work import DeviceCall, DeviceWork, count_calls
 from otel_opscope.core.label_sets import Scope
 from otel_opscope.core.ledger import ledger
 from otel_opscope.core.native import recorder
 from otel_opscope.core.sites import THUNK, to_ns
-from otel_opscope.data.rows import gpu_sums
+from otel_opscope.data.rows import combine, gpu_sums
 from otel_opscope.data.step import is_accounted_for
 
 MAX_KEPT = 4096
@@ -260,17 +260,15 @@ class StepWithGpuTime(recorder.Step):
             for kernel in call.kernels:
                 self.keep(self.kernels, kernel, "kernel")
         work.totals += totals
-        work.sums = added(work.sums, (*cost, floor_ns))
+        work.sums = tuple(map(combine, work.sums, (*cost, floor_ns)))
 
     def _usual_ns(self) -> int | None:
         """The wall time of the step before, if that was like this one and ran freely."""
-        if self.scope.latest is None:
-            return None
-        wall_ns, sequences, context = self.scope.latest
-        own = self.context_tokens or 0
-        drift = abs((context or 0) - own) - (sequences or 0)
-        is_like = sequences == self.sequences and drift <= _LIKENESS * own
-        return wall_ns if is_like and wall_ns > 0 else None
+        scope: Scope = self.scope
+        wall_ns, own = scope.latest_ns, self.context_tokens or 0
+        drift = abs((scope.latest_context or 0) - own) - (scope.latest_sequences or 0)
+        is_like = scope.latest_sequences == self.sequences and drift <= _LIKENESS * own
+        return wall_ns if is_like and wall_ns is not None and wall_ns > 0 else None
 
     def _hand_on(self) -> None:
         self.count_gpu_time()

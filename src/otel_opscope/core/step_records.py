@@ -4,11 +4,12 @@ import time
 from collections import Counter
 from typing import Any, cast
 
-from otel_opscope.core.device_work import DeviceCall, added
+from otel_opscope.core.device_work import DeviceCall
 from otel_opscope.core.ledger import ledger
 from otel_opscope.core.native import recorder
-from otel_opscope.core.sites import DEVICE_BRICK, HOST_BRICK, KERNEL, KIND_NAMES, PHASE, THUNK
+from otel_opscope.core.sites import BRICK_KINDS, KERNEL, KIND_NAMES, PHASE, THUNK, is_shown, self_ns
 from otel_opscope.core.steps import Step
+from otel_opscope.data.rows import combine
 from otel_opscope.data.step import KernelRecord, PhaseRecord, Region, StepRecord, ThunkTotal
 from otel_opscope.ops.roofline import floor_ns, roofline_bottleneck, starved_bottleneck
 
@@ -46,7 +47,7 @@ def step_record(step: Step, offset_ns: int, *, with_kernel_spans: bool) -> StepR
 def span_count(step: Step, *, with_kernel_spans: bool) -> int:
     late = step.device.calls if step.device else ()
     kernels = sum(len(call.kernels) for call in late) if with_kernel_spans else 0
-    timed = sum(_becomes_span(call, with_kernel_spans) for call in step.contents.calls)
+    timed = sum(is_shown(call, with_kernel_spans) for call in step.contents.calls)
     return 1 + timed + len(late) + kernels
 
 
@@ -72,7 +73,8 @@ def _whole(step: Step, thunk_ns: int) -> Region:
     sums_of_bricks = (None,) * 6 if step.weight == 0 else (*cost, bricks_floor_ns)
     wall_ns = step.wall_ns
     if (work := step.device) and step.weight != 0:
-        sums_of_bricks, totals = added(sums_of_bricks, work.sums), totals + work.totals
+        sums_of_bricks = tuple(map(combine, sums_of_bricks, work.sums))
+        totals = totals + work.totals
     flops, moved, elements, bytes_in, bytes_out, floor = cast(tuple[Any, ...], sums_of_bricks)
     gpu_ns = step.known_gpu_ns()
     if work and work.slowed:  # its own wall time would show our delay as a gap
@@ -108,7 +110,7 @@ def _regions(step: Step, with_kernel_spans: bool) -> tuple[Region, ...]:
     for position in range(len(calls) - 1, -1, -1):
         call = calls[position]
         if call.timer.kind == THUNK and call.ended:
-            thunk_ns[position] += _self_ns(call)
+            thunk_ns[position] += self_ns(call)
         if position in thunk_ns:
             thunk_ns[call.parent] += thunk_ns[position]
 
@@ -116,7 +118,7 @@ def _regions(step: Step, with_kernel_spans: bool) -> tuple[Region, ...]:
     shown_as = {-1: -1}  # a call that is left out hands its children to its own parent
     for position, call in enumerate(calls):
         parent = shown_as[call.parent]
-        if _becomes_span(call, with_kernel_spans):
+        if is_shown(call, with_kernel_spans):
             shown_as[position] = len(regions)
             outer = regions[parent] if parent >= 0 else None
             regions.append(_region(call, step.start_ns, parent, outer, thunk_ns[position]))
@@ -164,21 +166,12 @@ def _device_region(step: Step, call: DeviceCall, start_ns: int) -> Region:
     )
 
 
-def _becomes_span(call: recorder.Call, with_kernel_spans: bool) -> bool:
-    timed = call.series is not None and bool(call.weight or not call.series.sampled)
-    return timed and (with_kernel_spans or call.timer.kind != KERNEL)
-
-
-def _self_ns(call: recorder.Call) -> int:
-    return max(0, call.end_ns - call.start_ns - call.nested_ns)
-
-
 def _region(
     call: recorder.Call, step_start_ns: int, parent: int, outer: Region | None, thunk_ns: int
 ) -> Region:
     timer, sums = call.timer, call.series
     site, kind = timer.site, timer.kind
-    is_brick = kind in (HOST_BRICK, DEVICE_BRICK)
+    is_brick = kind in BRICK_KINDS
     duration_ns = call.end_ns - call.start_ns
     flops, moved = call.flops, call.bytes
     gpu_ns = call.note.gpu_ns if kind == PHASE else None
@@ -199,7 +192,7 @@ def _region(
         # A duration measured elsewhere may be longer than its parent has lasted.
         max(call.start_ns - step_start_ns, outer.start_ns if outer else 0),
         duration_ns,
-        _self_ns(call),
+        self_ns(call),
         parent,
         bottleneck,
         sums.labels,

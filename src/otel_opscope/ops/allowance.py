@@ -5,7 +5,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 PROC = Path("/proc")
@@ -20,16 +20,28 @@ _MEMORY_FILES = (
 )
 
 
+def thread_ids() -> set[int]:
+    try:
+        return set(map(int, os.listdir("/proc/self/task")))
+    except OSError:
+        return set()
+
+
+def core_count(threads: Iterable[int]) -> int:
+    """Of those that any of them may run on."""
+    cores: set[int] = set()
+    for thread in threads if hasattr(os, "sched_getaffinity") else ():
+        with contextlib.suppress(OSError):  # it has ended
+            cores |= os.sched_getaffinity(thread)
+    return len(cores)
+
+
 def affinity_cores() -> int:
     """Those of all our threads, since OpenMP may bind each to a single one."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
-    cores = os.sched_getaffinity(0)
-    with contextlib.suppress(OSError):
-        for thread in os.listdir("/proc/self/task") if len(cores) != os.cpu_count() else ():
-            with contextlib.suppress(OSError):  # it has ended
-                cores |= os.sched_getaffinity(int(thread))
-    return len(cores)
+    own = core_count([0])
+    return own if own == os.cpu_count() else core_count([0, *thread_ids()])
 
 
 def quota_cores() -> float:

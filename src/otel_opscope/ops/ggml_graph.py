@@ -180,10 +180,8 @@ class Graph:
         k, n = matrix.shape[:2]
         flops, moved = 2 * k * prod(out.shape), source.bytes + out.bytes
         if node.op == "MUL_MAT_ID":
-            brick, cost = (
-                "MoeExperts",
-                OpCost(flops, moved, expert_bytes=matrix.bytes // matrix.shape[2]),
-            )
+            brick = "MoeExperts"
+            cost = OpCost(flops, moved, expert_bytes=matrix.bytes // matrix.shape[2])
             self._least_experts[len(self.ops)] = out.shape[1]
         else:
             brick, cost = weight.brick, OpCost(flops, moved + matrix.bytes, matrix.bytes)

@@ -4,8 +4,6 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,13 +11,6 @@ from otel_opscope.ops import allowance
 
 _THROTTLED = re.compile(rb"^throttled_(usec|time) (\d+)", re.M)  # cgroup version 2, and 1
 _STEAL_COLUMN, _IDLE_COLUMNS = 7, slice(3, 5)
-
-
-def thread_ids() -> set[int]:
-    try:
-        return set(map(int, os.listdir("/proc/self/task")))
-    except OSError:
-        return set()
 
 
 def running_ns(thread: int) -> int | None:
@@ -35,15 +26,6 @@ def waiting_ns(thread: int) -> int | None:
     """Its time in a run queue. A kernel that keeps no such count gives zeros, or no file."""
     words = _head(f"/proc/self/task/{thread}/schedstat").split()
     return int(words[1]) if len(words) == 3 and words[2] != b"0" else None
-
-
-def core_count(threads: Iterable[int]) -> int:
-    """Of those that any of them may run on."""
-    cores: set[int] = set()
-    for thread in threads if hasattr(os, "sched_getaffinity") else ():
-        with suppress(OSError):  # it has ended
-            cores |= os.sched_getaffinity(thread)
-    return len(cores)
 
 
 def throttled_ns() -> dict[str, int]:

@@ -112,11 +112,7 @@ _OPS: dict[str, dict[str, tuple[str | None, Formula | None, str]]] = {
         "mm matmul": _linear(formulas.product, "source right"),
         "addmm addmm_ _addmm_activation": _linear(formulas.product, "bias? source right"),
         "_int_mm": _linear(partial(formulas.product, out_dtype="int32"), "source right"),
-        "_scaled_mm": (
-            "Linear",
-            formulas.product,
-            "source right others? others? bias? _ out_dtype?",
-        ),
+        "_scaled_mm": _linear(formulas.product, "source right others? others? bias? _ out_dtype?"),
         "bmm": (None, formulas.product, "source right"),
         "baddbmm baddbmm_": (None, formulas.product, "bias? source right"),
         "einsum": (None, formulas.einsum, "equation terms"),

@@ -12,6 +12,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.trace import TracerProvider
 
 from otel_opscope.core.governor import Governor, Urgency
+from otel_opscope.core.guard import guarded
 from otel_opscope.core.ledger import ledger, new_run_id
 from otel_opscope.core.native import recorder
 from otel_opscope.core.reading import read_gauges, read_profile
@@ -197,7 +198,7 @@ class Exporters:
         if is_optional and not (request.may_have_parent and spans.is_span(request.record.context)):
             with ledger.lock:
                 if not self._governor.affords_request(request.end_ns, 1 + len(request.phases)):
-                    ledger.dropped["request_span", "sampled"] += 1
+                    ledger.drop("request_span", "sampled")
                     return
         pump.submit_request(request.finished_record())
 
@@ -224,11 +225,9 @@ class Exporters:
     def stop(self) -> None:
         deadline = time.monotonic() + _STOP_SECONDS
         for part in (self._pump, self._pusher, self._server):
-            try:
-                if part:
+            if part:
+                with guarded:
                     part.stop(deadline)
-            except Exception as error:
-                ledger.fault(error)
         self._totals.scopes = ledger.scopes
         self._unregister()
 

@@ -21,7 +21,7 @@ from otel_opscope.data.difference import since
 from otel_opscope.data.profile import TABLES, Aggregates
 from otel_opscope.data.rows import StepRow
 from otel_opscope.export.catalogue import Reading
-from otel_opscope.report.cause.pace import between_ns, pace_of
+from otel_opscope.report.cause.pace import Pace, between_ns, pace_of
 from otel_opscope.report.cause.timeline import total
 from otel_opscope.report.cause.verdict import Cause
 from otel_opscope.report.cause.why import Moment, explain
@@ -43,7 +43,6 @@ _YOUNG_SHARE = 1 / 8
 _UNITS = {
     "tok/s": ("output_tokens", "computed_tokens"),
     "items/s": ("sequences",),
-    "steps/s": ("count",),
 }
 
 
@@ -162,13 +161,12 @@ class History:
             model: pace_of([row for row in own if row.count], between_ns(added, model))
             for model, own in rows.items()
         }
-        busiest = sorted(paces, key=lambda model: -paces[model].ns)[:MOST_MODELS]
+        busiest = _busiest(paces)
         done = {
             model: sum(getattr(row, self._units[model][1]) or 0 for row in rows[model])
             for model in busiest
         }
-        moment = Moment(now, time.time(), {model: paces[model] for model in busiest})
-        kept = [*self._kept, _Kept(moment, done, _packed(profile))]
+        kept = [*self._kept, _Kept(Moment(now, time.time(), busiest), done, _packed(profile))]
         if len(kept) > 3 and now - kept[-3].moment.seconds < _LEAST_SPACING_SECONDS:
             kept[-2:] = [_joined(*kept[-2:])]  # or frequent questions would push out the past
         self._kept = _bounded(kept)
@@ -181,11 +179,15 @@ class History:
 
 def _units(profile: Aggregates) -> dict[str, tuple[str, str]]:
     """By model, the unit of its rate, and the field that counts it."""
-    found = {row.model: ("steps/s", "count") for row in profile.models}
+    found = {row.model: ("steps/s", "count") for row in profile.models + profile.steps}
     for unit, fields in reversed(_UNITS.items()):
         for field in reversed(fields):
             found |= {row.model: (unit, field) for row in profile.steps if getattr(row, field)}
     return found
+
+
+def _busiest(paces: dict[str, Pace]) -> dict[str, Pace]:
+    return dict(sorted(paces.items(), key=lambda each: -each[1].ns)[:MOST_MODELS])
 
 
 def _packed(profile: Aggregates) -> bytes:
@@ -208,7 +210,6 @@ def _bounded(kept: list[_Kept]) -> list[_Kept]:
 def _joined(first: _Kept, second: _Kept) -> _Kept:
     both = first.moment.paces, second.moment.paces
     paces = {model: total(x[model] for x in both if model in x) for model in both[0] | both[1]}
-    busiest = sorted(paces, key=lambda model: -paces[model].ns)[:MOST_MODELS]
-    moment = second.moment._replace(paces={model: paces[model] for model in busiest})
+    busiest = _busiest(paces)
     done = {model: first.done.get(model, 0) + second.done.get(model, 0) for model in busiest}
-    return _Kept(moment, done, second.packed)
+    return _Kept(second.moment._replace(paces=busiest), done, second.packed)

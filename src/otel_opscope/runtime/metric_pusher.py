@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from otel_opscope.core.guard import guarded
 from otel_opscope.core.ledger import ledger
 from otel_opscope.core.native import recorder
 from otel_opscope.export import otlp
@@ -57,12 +58,9 @@ class MetricPusher:
     def _run(self) -> None:
         while not self._inbox.closed:
             flush, delivered = self._inbox.wait(self._interval_seconds), False
-            try:
-                if not self._inbox.closed:
-                    with counted_as_overhead():
-                        delivered = self._push()
-            except Exception as error:
-                ledger.fault(error)
+            if not self._inbox.closed:
+                with guarded, counted_as_overhead():
+                    delivered = self._push()
             if flush:
                 flush.answer(delivered)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client import REGISTRY, CollectorRegistry
 from prometheus_client.metrics_core import Metric
 
-from otel_opscope.core.ledger import ledger
+from otel_opscope.core.guard import guarded
 from otel_opscope.export.catalogue import Reading
 from otel_opscope.export.prometheus import CatalogueCollector
 from otel_opscope.runtime.overhead import counted_as_overhead
@@ -35,12 +35,9 @@ class Registration(CatalogueCollector):
                 "Metrics are both pushed and scraped, so a backend that gets both counts them "
                 "twice. Set OPSCOPE_PUSH_METRICS=off, or on if both are meant"
             )
-        with counted_as_overhead():
-            try:
-                return iter(list(super().collect()))
-            except Exception as error:  # the registry may be the host's, with its own metrics
-                ledger.fault(error)
-                return iter(())
+        with counted_as_overhead(), guarded:  # the registry may hold the host's metrics too
+            return iter(list(super().collect()))
+        return iter(())
 
     def forked(self) -> None:
         if isinstance(self.registry, CollectorRegistry) and self.registry._lock.locked():

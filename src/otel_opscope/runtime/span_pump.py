@@ -309,21 +309,16 @@ class SpanPump:
 
     @staticmethod
     def _send_through(sender: Sender | RelaySender, spans: list[ReadableSpan]) -> int | None:
-        try:
-            with fork_gate.exporting():
-                return sender.send(spans, len(spans), threads.off_loop)
-        except Exception as error:
-            ledger.fault(error)
-            return None
+        with guarded, fork_gate.exporting():
+            return sender.send(spans, len(spans), threads.off_loop)
+        return None
 
     def _flush_application(self) -> None:
         unflushed, self._unflushed_spans = self._unflushed_spans, 0
-        try:
+        with guarded:
             force_flush = getattr(self.provider(), "force_flush", None)
             if unflushed and force_flush and force_flush() is False:
                 self._lost_since_flush = True
-        except Exception as error:
-            ledger.fault(error)
 
     def _lose(self, spans: int, reason: str) -> None:
         if spans > 0 and not self._written_off:

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from otel_opscope.core.ledger import ledger
 
 Result = TypeVar("Result")
+_POLL_SECONDS = 0.002
 _greenlets: set[Any] = set()
 
 
@@ -52,16 +53,16 @@ def prepare_gevent() -> None:
         gevent.config.loop, gevent.config.format_context  # noqa: B018 (reading them imports them)
 
 
-def wait_until(is_done: Callable[[], bool], deadline: float, poll_seconds: float = 0.002) -> None:
+def wait_until(is_done: Callable[[], bool], deadline: float) -> None:
     """Or until that `time.monotonic()`. It takes no lock, so a signal handler may call it."""
     while not is_done() and (left := deadline - time.monotonic()) > 0:
         gevent, own = _gevent(), _greenlet()
         if gevent and isinstance(own, gevent.hub.Hub):
             # An idle host runs its handlers in gevent's loop, where nothing may sleep.
             own.loop.run(nowait=True)
-            gevent.monkey.get_original("time", "sleep")(min(left, poll_seconds))
+            gevent.monkey.get_original("time", "sleep")(min(left, _POLL_SECONDS))
         else:
-            time.sleep(min(left, poll_seconds))
+            time.sleep(min(left, _POLL_SECONDS))
 
 
 class _Forked(BaseException):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from otel_opscope.core.guard import guarded
 from otel_opscope.core.ledger import ledger
 from otel_opscope.data.close_up import CloseUp
 from otel_opscope.data.profile import Aggregates
@@ -117,31 +118,28 @@ class Hub:
             except OSError:  # out of descriptors, perhaps for a moment
                 time.sleep(0.1)
                 continue
-            with self._changed:
-                if has_room := len(self._links) < MAX_CONNECTIONS:
-                    link = self._links[connection] = _Link()
-            if has_room:
-                background(partial(self._serve, connection, link), "opscope-link").start()
-            else:
-                ledger.drop("process", "too_many_connections")
-                connection.close()
+            with self._changed, contextlib.suppress(RuntimeError):  # no thread could be started
+                if len(self._links) < MAX_CONNECTIONS:
+                    link = _Link()
+                    background(partial(self._serve, connection, link), "opscope-link").start()
+                    self._links[connection] = link
+                    continue
+            ledger.drop("process", "too_many_connections")
+            connection.close()
 
     def _serve(self, connection: socket.socket, link: _Link) -> None:
-        try:
-            with contextlib.suppress(OSError):
-                if (purpose := self._purpose(connection)) == messages.TOTALS:
-                    with self._changed:
-                        link.is_member = True
-                        if self._recording:
-                            messages.order(connection, self._recording)
-                    self._listen(connection, link)
-                elif purpose == messages.SPANS:
-                    self._pass_on_spans(connection)
-                elif purpose == messages.LAST_CALL:
-                    ending = messages.receive(connection, list[int])
-                    self.ask(close_up=False, counts_late=False, ending=ending)
-        except Exception as error:
-            ledger.fault(error)
+        with guarded, contextlib.suppress(OSError):
+            if (purpose := self._purpose(connection)) == messages.TOTALS:
+                with self._changed:
+                    link.is_member = True
+                    if self._recording:
+                        messages.order(connection, self._recording)
+                self._listen(connection, link)
+            elif purpose == messages.SPANS:
+                self._pass_on_spans(connection)
+            elif purpose == messages.LAST_CALL:
+                ending = messages.receive(connection, list[int])
+                self.ask(close_up=False, counts_late=False, ending=ending)
         if link.is_member and not (link.latest and link.latest.is_last):
             ledger.drop("process", "killed")
         with self._changed:

@@ -21,6 +21,7 @@ from otel_opscope.data.host import HostTimes
 from otel_opscope.engines.llama_cpp.programs import program_of
 from otel_opscope.engines.llama_cpp.replay import Source
 from otel_opscope.ops import scheduling
+from otel_opscope.ops.allowance import core_count
 from otel_opscope.runtime.threads import background
 
 _READ_EVERY_SECONDS, _HURRIED_SECONDS, _HURRY_BYTES = 0.5, 0.05, 1 << 20
@@ -53,7 +54,7 @@ class _Server:
             if of is None:
                 contexts = self.source.contexts.values()
                 sums["op_thread_ns"] += ns * max((each.threads for each in contexts), default=0)
-                sums["core_ns"] += ns * scheduling.core_count(threads)
+                sums["core_ns"] += ns * core_count(threads)
         self._totals = totals
         stepping.intersection_update(threads)
 
