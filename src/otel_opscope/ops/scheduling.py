@@ -23,9 +23,15 @@ def running_ns(thread: int) -> int | None:
 
 
 def waiting_ns(thread: int) -> int | None:
-    """Its time in a run queue. A kernel that keeps no such count gives zeros, or no file."""
-    words = _head(f"/proc/self/task/{thread}/schedstat").split()
-    return int(words[1]) if len(words) == 3 and words[2] != b"0" else None
+    times = running_and_waiting_ns(thread)
+    return times[1] if times else None
+
+
+def running_and_waiting_ns(thread: int, process: int | str = "self") -> tuple[int, int] | None:
+    """A thread's time on a core, and in the queue for one. None if the kernel keeps no count."""
+    words = _head(f"/proc/{process}/task/{thread}/schedstat").split()
+    # Such a kernel gives zeros, or no file.
+    return (int(words[0]), int(words[1])) if len(words) == 3 and words[2] != b"0" else None
 
 
 def throttled_ns() -> dict[str, int]:

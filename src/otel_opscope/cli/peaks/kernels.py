@@ -1,17 +1,18 @@
-"""What `opscope peaks` runs with torch. A roof is the best rate that any kernel reached.
+"""The child program in which `opscope peaks` measures with torch. It prints its result as JSON.
 
-Its arguments are the first three of `ops/peak_kernel`.
+A peak is the best rate that any kernel reached. The arguments are the usable cores, the most bytes
+to use, and the least share of the cores' time below which the machine counts as busy.
 """
 
-import contextlib
 import json
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
+
+from otel_opscope.ops import scheduling
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _SIDES = (256, 512, 1024, 2048, 4096)
@@ -59,12 +60,8 @@ def bytes_per_second(most_bytes: int) -> float:
 
 def _ran_and_waited() -> tuple[int, int]:
     """Our threads' time on a core, and in the queue for one. Only Linux says."""
-    ran = waited = 0
-    for path in Path("/proc/self/task").glob("*/schedstat"):
-        with contextlib.suppress(OSError):
-            on_core, in_queue, _ = map(int, path.read_text().split())
-            ran, waited = ran + on_core, waited + in_queue
-    return ran, waited
+    times = list(filter(None, map(scheduling.running_and_waiting_ns, scheduling.thread_ids())))
+    return sum(ran for ran, _ in times), sum(waited for _, waited in times)
 
 
 def _rates(threads: int, most_bytes: int, least_share: float) -> list[float]:

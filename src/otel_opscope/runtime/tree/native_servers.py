@@ -12,7 +12,6 @@ import struct
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
 
 from otel_opscope.core.guard import guarded
 from otel_opscope.core.host import host_meter
@@ -43,9 +42,8 @@ class _Server:
         except OSError:
             return
         for thread in threads:
-            with suppress(OSError, ValueError), open(f"/proc/{thread}/schedstat", "rb", 0) as file:
-                running_ns, waiting_ns, _ = map(int, file.read(100).split())
-                totals["running_ns", thread], totals["waiting_ns", thread] = running_ns, waiting_ns
+            if times := scheduling.running_and_waiting_ns(thread, self.pid):
+                totals["running_ns", thread], totals["waiting_ns", thread] = times
         for file_name, ns in scheduling.throttled_ns().items():
             totals["throttled_ns", file_name] = ns
         for (name, of), total in totals.items():
