@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import otel_opscope as opscope
-from otel_opscope.cli.main import main
+from otel_opscope.cli.main import COMMANDS, _parser, main
 
 
 def run(*arguments):
@@ -25,6 +25,22 @@ def test_bad_usage_is_one_line_and_status_2(arguments, cause):
     done = run(*arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert cause in done.stderr
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_explains_every_option_and_the_exit_status_within_80_columns(name, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("NO_COLOR", "1")
+    command = _parser(name)._subparsers._group_actions[0].choices[name]
+    text = command.format_help()
+    assert [action.dest for action in command._actions if not action.help] == []
+    assert "\nexit status: " in text
+    assert [line for line in text.splitlines() if len(line) > 80] == []
+
+
+def test_a_command_runs_without_its_docstring():
+    command = [sys.executable, "-B", "-OO", "-m", "otel_opscope", "stack", "--help"]
+    assert b"--force" in subprocess.run(command, capture_output=True, check=True).stdout
 
 
 def test_report_reads_a_saved_profile(tmp_path, capsys):

@@ -78,7 +78,7 @@ def test_an_idle_process_is_said_to_be(port, address):
     [
         (["--seconds", "301"], "must be from 0.1 to 300"),
         (["--seconds", "0"], "must be from 0.1 to 300"),
-        (["-o", "."], "Is a directory"),
+        (["-o", "."], ".: it is a folder"),
         (["-o", "-"], "name a file"),
         (["--trace", f"{__file__}/trace.json"], "no file can be made in"),
         (["-o", "same", "--trace", "./same"], "a file each"),

@@ -305,7 +305,12 @@ def test_merely_installing_instruments_nothing():
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [((), "no command"), (("--save", "/", "--", "true"), "/: it is a folder")],
+    [
+        ((), "no command"),
+        (("--save", "/", "--", "true"), "/: it is a folder"),
+        (("--save", "not-made-yet/", "--", "true"), "not-made-yet/: it is a folder"),
+        (("--save", f"{__file__}/run.json", "--", "true"), "no file can be made in"),
+    ],
 )
 def test_bad_usage_is_one_line_before_anything_runs(arguments, cause):
     outcome = run("run", *arguments)

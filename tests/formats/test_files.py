@@ -76,3 +76,13 @@ def test_a_path_that_cannot_be_a_file_is_named_in_the_error(old, tmp_path, name,
         write_atomically(f"{tmp_path}/{name}", b"new")
     assert raised.value.filename == f"{tmp_path}/{name}"
     assert old.read_bytes() == b"old"
+
+
+def test_a_writable_file_is_refused_early_if_its_folder_is_not(tmp_path, monkeypatch):
+    (path := tmp_path / "run.json").touch()
+    files.check_writable(str(path))
+    files.check_writable(os.devnull)
+    monkeypatch.setattr(os, "access", lambda place, mode: not os.path.isdir(place))  # as non-root
+    files.check_writable(os.devnull)
+    with pytest.raises(ValueError, match="no file can be made in"):
+        files.check_writable(str(path))

@@ -18,11 +18,12 @@ def tell(message: str) -> None:
 
 
 def discard_output() -> None:
-    """After a failed write, which Python would try again at exit, and then exit with 120."""
+    """Drops standard output after a failed write, or Python would retry at exit and give 120."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def require(*packages: str) -> None:
+    """Refuses to go on without these packages, and says how to install them."""
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
         raise ValueError(f"needs {' and '.join(missing)}: pip install 'otel-opscope[demo]'")
 

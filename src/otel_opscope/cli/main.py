@@ -1,11 +1,15 @@
-"""The `opscope` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `opscope` command: finds the subcommand, runs it, and turns its failure into one line.
+
+Each subcommand is a module with `add_arguments` and `run`, and its docstring is its `--help`. The
+first paragraph is shown above the options and the rest below, as written, so keep to 80 columns.
+"""
 
 import argparse
 import importlib
 import io
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from otel_opscope.cli.diagnostics import discard_output
 from otel_opscope.data.version import VERSION
@@ -23,15 +27,31 @@ COMMANDS = {
     "export": "send a profile over OTLP, print it for Prometheus, or follow it as it grows",
     "merge": "add up several profiles",
     "validate": "list what is inconsistent in a profile",
-    "peaks": "measure this machine's roofs, and keep them for later runs",
-    "shapes": "work out a roofline from shapes alone, for a model's config or an example graph",
+    "peaks": "measure the CPU's peak FLOP/s and bytes/s, and keep them for later runs",
+    "shapes": "work out a model's best possible tok/s, and whether it fits a device",
     "doctor": "check the set-up, and say how to mend what is wrong",
     "stack": "write out the files of the Collector, Prometheus and Grafana stack",
 }
+_EPILOG = """\
+`opscope COMMAND --help` describes each command.
+
+Results go to standard output. Warnings, and a progress bar on a terminal, go
+to standard error.
+
+exit status:
+  0    done
+  1    a check found something, or some data was not delivered
+  2    bad usage or bad input; one line says where and why
+  130  interrupted by Ctrl-C
+  141  standard output was closed, as by `head`
+"""
 _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+
     def error(self, message: str) -> NoReturn:
         self.exit(_BAD_INPUT, printable(f"{self.prog}: {message} (see {self.prog} --help)") + "\n")
 
@@ -66,15 +86,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser(wanted: str | None) -> argparse.ArgumentParser:
-    parser = _Parser(prog="opscope", description="Per-op time and rooflines for model servers.")
+    about = "Shows which ops a served model's time goes to, and how fast each could be."
+    parser = _Parser(prog="opscope", description=about, epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=f"opscope {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(
-            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
-        )
+        command = commands.add_parser(name, help=summary)
         if name == wanted:  # the others' imports would only slow it down
             module = importlib.import_module(f"otel_opscope.cli.{name}")
+            # `python -OO` leaves docstrings out.
+            command.description, _, command.epilog = (module.__doc__ or summary).partition("\n\n")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser

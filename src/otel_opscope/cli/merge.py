@@ -1,4 +1,15 @@
-"""`opscope merge`: adds up several sources."""
+"""Adds up several profiles, such as those of a job's ranks or replicas.
+
+The sums are exact, and the order of the sources makes no difference. They may
+be in different formats, except that PGO profiles merge only with each other.
+`opscope report --help` describes the formats.
+
+example:
+  opscope merge rank0.json rank1.json -o all.json
+
+exit status: 0, or 2 if the sources cannot be read or merged. FILE is then left
+as it was.
+"""
 
 import argparse
 import os
@@ -15,7 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", metavar="FILE", required=True, help="write here; - is standard output"
     )
     parser.add_argument(
-        "--format", type=str.lower, choices=WRITERS, help="default: pgo for PGO profiles, else json"
+        "--format",
+        metavar="FORMAT",
+        type=str.lower,
+        choices=WRITERS,
+        help=f"{', '.join(WRITERS)} (default: json; for PGO profiles pgo, or pgo-binary if FILE "
+        "ends in .pkl, .pickle or .bin)",
     )
 
 

@@ -1,12 +1,13 @@
 """Options that several commands take."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from otel_opscope.runtime.settings import Settings, read_settings
 
 DEFAULT_PORT = 9464
+PEAK_VARIABLES = "OPSCOPE_PEAK_FLOPS_PER_SECOND and OPSCOPE_PEAK_BYTES_PER_SECOND"
 DTYPES = {
     "float32": ("fp32", "float"),
     "bfloat16": ("bf16",),
@@ -16,15 +17,25 @@ DTYPES = {
 }
 
 
-def add_url(parser: argparse.ArgumentParser, hint: str = "as a URL, HOST:PORT or PORT") -> None:
+def add_url(parser: argparse.ArgumentParser) -> None:
     default = f"http://127.0.0.1:{DEFAULT_PORT}"
+    told = f"where the process serves: a URL, HOST:PORT, or a local PORT (default: {default})"
+    parser.add_argument("url", metavar="URL", nargs="?", default=default, help=told)
+
+
+def add_format(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    told = f"{', '.join(names)} (default: text)"
     parser.add_argument(
-        "url",
-        metavar="URL",
-        nargs="?",
-        default=default,
-        help=f"where the process serves, {hint} (default {default})",
+        "--format", metavar="FORMAT", type=str.lower, choices=names, default="text", help=told
     )
+
+
+def add_address(parser: argparse._ActionsContainer) -> None:
+    """Adds --host and --port, which `given_settings` reads."""
+    told = "the address to serve on (default: OPSCOPE_HOST, or 127.0.0.1)"
+    parser.add_argument("--host", metavar="H", help=told)
+    told = f"the port to serve on; 0 takes a free one (default: OPSCOPE_PORT, or {DEFAULT_PORT})"
+    parser.add_argument("--port", metavar="N", type=between(0, 65535), help=told)
 
 
 def between(low: int, high: int) -> Callable[[str], int]:

@@ -1,14 +1,26 @@
-"""`opscope record`: takes a close look at a running process for some seconds."""
+"""Takes a close look at a running process: times the ops of many more steps for
+some seconds, with no restart, and prints the report of those seconds.
+
+Recording is the one exception to the overhead budget: it aims to slow the steps
+by 10%. Ctrl-C ends it early, and still reports and saves. One recording runs at
+a time, and it keeps at most 200,000 calls for the trace.
+
+Only a client on the server's own machine may record. Run this in the server's
+container, or go through `kubectl port-forward` or `ssh -L`.
+
+example:
+  opscope record 9464 --seconds 30 -o slow.json --trace calls.json
+
+exit status: 0, or 2 if the process does not answer, refuses, or ends first.
+"""
 
 import argparse
-import errno
 import json
 import os
 import re
 import sys
 import time
 from http.client import HTTPException
-from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
@@ -17,7 +29,7 @@ from otel_opscope.cli.diagnostics import tell
 from otel_opscope.cli.options import add_url, number_between
 from otel_opscope.data.profile import Aggregates
 from otel_opscope.formats.saved import reader
-from otel_opscope.formats.text.files import read_limited, write_atomically
+from otel_opscope.formats.text.files import check_writable, read_limited, write_atomically
 from otel_opscope.formats.text.streams import plain_stream
 from otel_opscope.formats.text.urls import TIMEOUT_SECONDS, process_url
 from otel_opscope.report.layout import duration, plural
@@ -29,17 +41,19 @@ _LEAST_POLL_SECONDS, _MOST_POLL_SECONDS = 0.05, 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_url(parser, "on this machine")
+    add_url(parser)
     parser.add_argument(
         "--seconds",
         metavar="N",
         type=number_between(LEAST_SECONDS, MOST_SECONDS),
         default=DEFAULT_SECONDS,
-        help=f"how long to record (default {DEFAULT_SECONDS}, at most {MOST_SECONDS})",
+        help=f"how long, from {LEAST_SECONDS} to {MOST_SECONDS} (default: {DEFAULT_SECONDS})",
     )
-    parser.add_argument("-o", "--output", metavar="FILE", help="save the window's profile here")
     parser.add_argument(
-        "--trace", metavar="FILE", help="save its calls here, as a Chrome trace for Perfetto"
+        "-o", "--output", metavar="FILE", help="save the profile here, for report or diff"
+    )
+    parser.add_argument(
+        "--trace", metavar="FILE", help="save each call here, as a trace for ui.perfetto.dev"
     )
 
 
@@ -49,7 +63,7 @@ def run(chosen: argparse.Namespace) -> int:
     options = read_options(read_settings({}))
     status = _status(url, f"?seconds={chosen.seconds}", "POST")
     try:
-        tell(f"Recording for {chosen.seconds:g} s, which slows the steps by up to 10%.")
+        tell(f"Recording for {chosen.seconds:g} s, which slows the steps by about 10%.")
         status = _wait(url, status)
     except KeyboardInterrupt:
         status = _wait(url, _status(url, "?stop", "POST"))
@@ -67,15 +81,10 @@ def run(chosen: argparse.Namespace) -> int:
 
 
 def _check_places(paths: list[str]) -> None:
-    """Before the recording, which may take minutes."""
+    if "-" in paths:
+        raise ValueError("standard output is for the report; name a file")
     for path in paths:
-        if path == "-":
-            raise ValueError("standard output is for the report; name a file")
-        if os.path.isdir(path) or not os.path.basename(path):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-        folder = next(each for each in Path(path).absolute().parents if each.exists())
-        if not (os.path.exists(path) or (folder.is_dir() and os.access(folder, os.W_OK))):
-            raise ValueError(f"{path}: no file can be made in {folder}")
+        check_writable(path)
     if len(set(map(os.path.realpath, paths))) < len(paths):
         raise ValueError("the profile and the trace need a file each")
 
@@ -111,8 +120,9 @@ def _ask(url: str, rest: str, method: str = "GET") -> bytes:
 
 
 def _account(status: dict[str, Any], profile: Aggregates) -> str:
+    """The last line of the output: how much was recorded, and with what overhead."""
     recorded = f"Recorded {status['seconds']:.3g} s"
-    detailed, steps, cost_ns = (
+    detailed, steps, overhead_ns = (
         sum(getattr(row, name) for row in profile.steps)
         for name in ("detailed", "count", "recording_ns")
     )
@@ -120,5 +130,5 @@ def _account(status: dict[str, Any], profile: Aggregates) -> str:
         return f"{recorded}, in which no step ended."
     return (
         f"{recorded}: detailed {detailed:,} of {plural(steps, 'step')} and kept "
-        f"{plural(status['calls'], 'call')}, at a cost of {duration(cost_ns)}."
+        f"{plural(status['calls'], 'call')}, with an overhead of {duration(overhead_ns)}."
     )

@@ -1,9 +1,40 @@
-"""`opscope report`: shows or converts a profile."""
+"""Shows where a profile's time went, or converts it to another format.
+
+SOURCE's format is found from its content, never its name. It may be a saved
+profile, JSON Lines steps, a torch.profiler trace, trueno's pmat bricks or
+tiles, rlx-metal's encode log, or machine-dialect's PGO profile. It may be
+gzipped, be UTF-16, and have colour codes, log prefixes and log lines around it.
+A trace or a log may be up to 64 GiB, and any other file 1 GiB.
+
+formats:
+  text         the verdict, then categories and bricks by lost time
+  html         the page, as one file that works offline
+  json         a saved profile, which keeps every sum
+  summary      totals, then the mean time and share of each brick and category
+  categories   the table of categories alone
+  phases       wall, GPU and gap time of each phase, then each kernel: medians
+               in order if SOURCE has single steps, else means by size
+  encode       thunks by host time, and what idles the GPU if its time is known
+  tiles        time, GFLOP/s and intensity for each level of tile
+  pmat, pmat-tiles              trueno's files
+  pgo, pgo-binary, pgo-summary  machine-dialect's JSON, pickle and text
+
+pmat and the pgo formats need a SOURCE with bricks, and pmat-tiles one with
+tiles. A PGO profile's times include callees, so it has no categories or pmat.
+
+examples:
+  opscope report trace.json
+  opscope report http://127.0.0.1:9464 --format html -o page.html
+
+exit status: 0, or 2 if SOURCE cannot be read or has nothing for that format.
+FILE is then left as it was.
+"""
 
 import argparse
 from collections.abc import Callable
 from dataclasses import replace
 
+from otel_opscope.cli.options import add_format
 from otel_opscope.cli.sources import add_output, add_source, read_source, write_result
 from otel_opscope.data.step import StepRecord
 from otel_opscope.data.step_keeper import StepKeeper
@@ -15,7 +46,7 @@ from otel_opscope.writers import WRITERS, render
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
-    parser.add_argument("--format", type=str.lower, choices=WRITERS, default="text")
+    add_format(parser, WRITERS)
     add_output(parser)
 
 

@@ -25,7 +25,8 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
+    told = "write here, making any missing folders (default: standard output)"
+    parser.add_argument("-o", "--output", metavar="FILE", help=told)
 
 
 def read_source(
@@ -40,7 +41,7 @@ def read_source(
     )
     with _ProgressBar(printable(source_name(source))) as bar:
         profile = None
-        with contextlib.suppress(MemoryError):  # which holds on to all that was read
+        with contextlib.suppress(MemoryError):  # its traceback would hold on to all that was read
             profile = read_profile_from(source, options, bar.show if sys.stderr.isatty() else None)
     if profile is None:
         raise ValueError(f"{source_name(source)}: there is not enough memory to read it")

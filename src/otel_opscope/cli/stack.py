@@ -1,8 +1,17 @@
-"""`opscope stack`: writes out the files that `docker compose up` needs.
+"""Writes the files that `docker compose up` needs to run a Collector, Prometheus
+with our alerts, Jaeger, and Grafana with our dashboards. The Kubernetes
+manifests are among them.
 
-setup.py runs this file to learn what a wheel must carry, so it imports nothing else of ours.
+If a file in DIR differs from ours, nothing is written without --keep or
+--force.
+
+example:
+  opscope stack monitoring && cd monitoring && docker compose up
+
+exit status: 0, or 2 if files differ or cannot be written.
 """
 
+# setup.py runs this file to learn what a wheel must carry, so it imports nothing else of ours.
 import argparse
 import os
 import shlex
@@ -21,7 +30,7 @@ _DEMO_BEGINS = b"\n  # The demo profile "
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", type=Path, help="made if it is missing")
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the folder, made if missing")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--keep", action="store_true", help="leave files that differ from ours")
     existing.add_argument("--force", action="store_true", help="replace files that differ")

@@ -1,10 +1,22 @@
-"""`opscope why`: asks a running process what has slowed it down."""
+"""Asks a running process what has slowed it down: by how much, since when, and the
+cause, with its evidence and what to try.
+
+Nothing has to be switched on. The process keeps an hour of history, and its
+latest time is compared with the fastest pace that it has kept up. A slowdown of
+15% or more is given a cause, or is `unknown` with what was ruled out. The table
+of `opscope diff` follows. Times of day are the server's.
+
+example:
+  opscope why gpu-7:9464 --last 10 --format json
+
+exit status: 0 whatever it finds, and 2 if the process cannot be asked.
+"""
 
 import argparse
 from itertools import islice
 from urllib.parse import urlencode, urlsplit
 
-from otel_opscope.cli.options import add_url, number_between
+from otel_opscope.cli.options import add_format, add_url, number_between
 from otel_opscope.cli.sources import add_output, write_result
 from otel_opscope.formats.text.urls import open_url, process_url
 from otel_opscope.report.layout import as_text, printable
@@ -20,9 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         type=number_between(1, 3600),
         default=60.0,
-        help="how much of the latest time to compare with what came before (default 60)",
+        help="how much of the latest time to judge, from 1 to 3600 (default: 60)",
     )
-    parser.add_argument("--format", type=str.lower, choices=_BEGINNINGS, default="text")
+    add_format(parser, _BEGINNINGS)
     add_output(parser)
 
 

@@ -1,4 +1,23 @@
-"""`opscope demo`: generates with a real model under instrumentation, and reports on it."""
+"""Answers four prompts with a transformers model, prints the report of where the
+time went, and writes it as a page.
+
+It needs torch and transformers: pip install 'otel-opscope[demo]'. No code from
+the model's repository is run, and a model with no tokenizer gets random tokens.
+If the CPU's peaks are not known, it runs `opscope peaks` first.
+
+It times the ops of every prefill and of one decode step in four, which is far
+more than the default budget allows. Warm-up is shown apart. Ctrl-C stops
+generating, and still reports.
+
+The usual settings apply. With OTEL_EXPORTER_OTLP_ENDPOINT the run is sent
+there. With OPSCOPE_PORT it can be scraped, and on a terminal it goes on
+serving after the report, until Ctrl-C.
+
+example:
+  opscope demo --device cuda --batch 8 --seconds 30 --save run.json
+
+exit status: 0, or 2 if the model cannot be loaded or run, or the port is taken.
+"""
 
 import argparse
 import contextlib
@@ -15,7 +34,7 @@ from typing import TYPE_CHECKING
 from otel_opscope import api
 from otel_opscope.cli import peaks
 from otel_opscope.cli.diagnostics import blamed_on, require, tell
-from otel_opscope.cli.options import between, port_of
+from otel_opscope.cli.options import DTYPES, between, port_of
 from otel_opscope.ops.measured_peaks import read_measured
 from otel_opscope.report.layout import as_text, plural, printable
 from otel_opscope.report.text import warm_up_note
@@ -30,20 +49,24 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PAGE = "opscope-demo.html"
 _DETAIL_EVERY = {"prefill": 1, "decode": 4}
 _FLUSH_SECONDS = 10
-_SERVING_BUDGET = 0.03  # the page is paced to the budget, and here it is what matters
+_SERVING_BUDGET = 0.03  # the page refreshes as often as the budget allows
 _ROUNDS, _NEW_TOKENS, _WARM_UP_TOKENS = 4, 40, 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", default=DEFAULT_MODEL, metavar="ID_OR_FOLDER", help=f"default: {DEFAULT_MODEL}")
-    add("--device", default="cpu", help="such as cpu (the default), cuda or mps")
-    add("--dtype", help="default: float32 on a CPU, and elsewhere the model's own")
-    add("--batch", type=between(1, 4096), default=1, help="prompts at a time; default: 1")
-    add("--seconds", type=between(0, 10**9), default=0, help="go on generating for this long")
-    add("--save", metavar="FILE", help="also write the warm steps' profile here")
-    add("--page", metavar="FILE", help=f"where to write the page; default: {DEFAULT_PAGE}")
-    add("--serve", action="store_true", help="serve the live page, and generate until Ctrl-C")
+    told = f"a Hugging Face id or a model's folder (default: {DEFAULT_MODEL})"
+    add("--model", default=DEFAULT_MODEL, metavar="ID_OR_FOLDER", help=told)
+    add("--device", default="cpu", help="a torch device, such as cuda or mps (default: cpu)")
+    add("--dtype", help=f"{', '.join(DTYPES)} (default: float32 on a CPU, else the model's own)")
+    told = "prompts at a time, up to 4096 (default: 1)"
+    add("--batch", metavar="N", type=between(1, 4096), default=1, help=told)
+    told = "go on generating for this long (default: stop after the four prompts)"
+    add("--seconds", metavar="N", type=between(0, 10**9), default=0, help=told)
+    add("--save", metavar="FILE", help="also save the profile here, without the warm-up")
+    add("--page", metavar="FILE", help=f"where to write the page (default: {DEFAULT_PAGE})")
+    told = "serve the live page on OPSCOPE_PORT, or 9464, and generate until Ctrl-C or --seconds"
+    add("--serve", action="store_true", help=told)
 
 
 def run(chosen: argparse.Namespace) -> int:

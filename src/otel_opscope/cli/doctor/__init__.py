@@ -1,4 +1,16 @@
-"""`opscope doctor`: says what would be instrumented and exported, and how to mend the rest."""
+"""Checks the set-up: says what would be timed and where the data would go, and how
+to mend what is wrong. Run it with the server's Python and environment.
+
+It times a trial model in a child process, names the libraries that would be
+patched and the peaks that would be used, binds the metrics port, and sends an
+empty export to the OTLP endpoint. Each line starts with ok, note or FAIL.
+
+examples:
+  opscope doctor
+  opscope doctor -- llama-server
+
+exit status: 0, or 1 if any line says FAIL.
+"""
 
 import argparse
 import sys
@@ -11,9 +23,8 @@ from otel_opscope.report.layout import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "opscope doctor [-- COMMAND...]"
-    told = "also says whether this program, such as llama-server, can be reached"
+    told = "also check that the llama.cpp in this program can be timed, by running its --version"
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help=told)
-    parser.epilog = "Run it with the server's Python and environment. It exits 1 if a check fails."
 
 
 def run(chosen: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""The checks of `opscope doctor`."""
+"""The checks of `opscope doctor`. Each gives a `Finding`: one line, and a fix if it needs one."""
 
 import errno
 import importlib.metadata
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from otel_opscope.cli.diagnostics import Complaints, cause_of_exit
-from otel_opscope.cli.options import port_of
+from otel_opscope.cli.options import PEAK_VARIABLES, port_of
 from otel_opscope.cli.peaks.measuring import has_kernel
 from otel_opscope.cli.run.preloading import why_not_preloaded
 from otel_opscope.core.native import recorder
@@ -25,7 +25,6 @@ from otel_opscope.runtime.settings import Settings, read_settings
 REINSTALL = "with a C compiler, reinstall with --no-cache-dir, in a folder with a plain name"
 _EXPORT_SECONDS = 3
 _TRIAL_SECONDS = 300
-_PEAK_SETTINGS = "OPSCOPE_PEAK_FLOPS_PER_SECOND and OPSCOPE_PEAK_BYTES_PER_SECOND"
 _LIBRARIES = {
     "transformers": "`generate`, pipelines, continuous batching and `transformers serve` are timed",
     "sglang": "its steps, requests, cache and layers are timed",
@@ -34,7 +33,7 @@ _LIBRARIES = {
     "diffusers": "each call of a pipeline is a request",
     "opentelemetry-instrumentation": "`opentelemetry-instrument` attaches us too",
 }
-# In a child: it tries the real thing, and torch may take long to load, or crash.
+# The trial runs in a child process, since torch may take long to load, or crash.
 _TRIAL = """
 from otel_opscope.runtime.attach.activation import activate
 activate()
@@ -53,7 +52,7 @@ class Finding(NamedTuple):
 
 
 def findings(*, with_python: bool = True) -> Iterator[Finding]:
-    """Without `with_python`, it leaves out the libraries that a native server does not use."""
+    """Runs every check. Without `with_python`, those of Python libraries are left out."""
     try:
         settings = read_settings({})
     except ValueError as error:
@@ -93,6 +92,7 @@ def _recorder() -> Finding:
 
 
 def _torch(accelerators: list[str]) -> Finding:
+    """Times a trial model, and adds the names of the GPUs that torch sees to `accelerators`."""
     if (version := _version("torch")) is None:
         text = f"not installed for {sys.executable}, so only your own timers would count"
         return Finding("note", "torch", text, "install otel-opscope where the server's torch is")
@@ -138,12 +138,12 @@ def _libraries() -> Iterator[Finding]:
 
 def _peaks(settings: Settings, accelerators: list[str]) -> Iterator[Finding]:
     finder = PeakFinder(settings.peak_flops_per_second, settings.peak_bytes_per_second)
-    cpu_fix = f"run `opscope peaks` on an idle machine, or set {_PEAK_SETTINGS}"
+    cpu_fix = f"run `opscope peaks` on an idle machine, or set {PEAK_VARIABLES}"
     if settings.measure_peaks and has_kernel():
         cpu_fix += "; `opscope run` also measures them by itself"
     yield _roofs("the CPU", finder.find("cpu", "float32", "host"), cpu_fix)
     for name in accelerators:
-        yield _roofs(name, finder.find(name, "bfloat16", "device"), f"set {_PEAK_SETTINGS}")
+        yield _roofs(name, finder.find(name, "bfloat16", "device"), f"set {PEAK_VARIABLES}")
 
 
 def _roofs(device: str, peaks: Peaks | None, fix: str) -> Finding:
@@ -205,6 +205,7 @@ def _unpushed(subject: str, push: bool | None) -> Finding:
 
 
 def _try_export(signal: otlp.Signal) -> str | None:
+    """Sends an empty export. Returns why it failed, or None."""
     from opentelemetry.sdk.metrics.export import MetricsData
 
     from otel_opscope.export.sender import Sender

@@ -1,4 +1,4 @@
-"""Whether `opscope run` can reach the llama.cpp in a program. It tries that with `--version`."""
+"""Checks that `opscope run` can reach the llama.cpp in a program, by running its `--version`."""
 
 import mmap
 import os
@@ -31,7 +31,7 @@ def command_finding(program: str) -> Finding:
 
 
 def _look_inside(path: str) -> tuple[str, bool]:
-    """The libraries that it loads, and whether it has a llama.cpp of its own."""
+    """What `ldd` lists for a program, and whether llama.cpp is linked into the program itself."""
     with open(path, "rb") as file:
         if file.read(4) != b"\x7fELF":
             return "", False

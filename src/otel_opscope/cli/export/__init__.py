@@ -1,4 +1,33 @@
-"""`opscope export`: sends a source over OTLP, or prints it as Prometheus text."""
+"""Sends a file's metrics and spans over OTLP, or prints its metrics for
+Prometheus. With --follow, it gives a program in any language live metrics.
+
+OTEL_EXPORTER_OTLP_ENDPOINT and the other OTEL_* variables say where to send.
+SOURCE is read to its end before anything is sent. Spans keep the file's own
+times, so search for them around when it was recorded; metrics are stamped with
+the present. What the receiver rejects is reported as not delivered.
+
+--follow serves /metrics, /profile and the page until Ctrl-C, SIGTERM or the end
+of standard input. It sends spans if an endpoint is set. It pushes metrics only
+with OTEL_METRICS_EXPORTER=otlp or OPSCOPE_PUSH_METRICS=on, so that none are
+counted twice.
+  - A log or JSON Lines file is read from its start, then as it grows. It may
+    be rotated, truncated, or not exist yet.
+  - A file of totals is read again whenever it changes, and a process's URL
+    every 5 seconds. A PyTorch trace cannot be followed.
+  - Bad input is left out, and counted in opscope_dropped_total.
+  - Reading slows to the pace of the spans' receiver, and through a pipe that
+    slows the writer. For a fast one, set OTEL_TRACES_SAMPLER to
+    parentbased_traceidratio and OTEL_TRACES_SAMPLER_ARG to 0.01.
+  - No position is kept: following a file again sends its spans again.
+
+examples:
+  OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:4318 opscope export trace.json
+  opscope export steps.jsonl --prometheus > steps.prom
+  ./runtime 2>&1 | opscope export - --follow
+
+exit status: 0; 1 if some data was not delivered; 2 if SOURCE cannot be read,
+no endpoint is set, or the port is taken.
+"""
 
 import argparse
 import pickle
@@ -14,7 +43,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from otel_opscope.cli.diagnostics import Complaints, tell
 from otel_opscope.cli.export import follow
 from otel_opscope.cli.export.delivery import tell_delivery
-from otel_opscope.cli.options import DEFAULT_PORT
+from otel_opscope.cli.options import add_address
 from otel_opscope.cli.sources import add_source, read_source
 from otel_opscope.data.step import StepRecord
 from otel_opscope.export import otlp
@@ -36,15 +65,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="print Prometheus text and send nothing; with --follow, only serve it",
     )
-    parser.add_argument("--host", help="with --follow, the address to serve on (127.0.0.1)")
-    parser.add_argument("--port", help=f"with --follow, the port ({DEFAULT_PORT}; 0: any)")
-    parser.epilog = "OTEL_EXPORTER_OTLP_ENDPOINT and the other OTEL_* variables say where to send."
+    add_address(parser.add_argument_group("with --follow"))
 
 
 def run(chosen: argparse.Namespace) -> int:
     if chosen.follow:
         return follow.run(chosen)
-    if chosen.host or chosen.port:
+    if chosen.host or chosen.port is not None:
         raise ValueError("--host and --port go with --follow")
     if chosen.prometheus:
         reading, registry = Reading(read_source(chosen.source)), CollectorRegistry()

@@ -4,7 +4,7 @@ from otel_opscope.cli.diagnostics import tell
 from otel_opscope.report.layout import plural
 from otel_opscope.runtime.span_sender import SpanSender
 
-# What it says that it rejected is counted as lost, but it may drop more later on.
+# A receiver's stated rejections are counted as lost, but it may drop more after answering.
 _WHAT_IS_KNOWN = "; the receiver acknowledged each request, but may not have kept all of it"
 
 

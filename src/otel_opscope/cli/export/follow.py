@@ -100,7 +100,7 @@ class _Session:
 
     def _advance(self) -> None:
         self._follower.advance()
-        # Out here, where a slow receiver cannot hold up a scrape.
+        # Sent outside the follower's lock, so that a slow receiver cannot hold up a scrape.
         for step in self._steps:
             if self._sender:
                 self._sender.send(step)

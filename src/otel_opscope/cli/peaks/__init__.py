@@ -1,4 +1,18 @@
-"""`opscope peaks`: measures the CPU's roofs in child processes, and keeps them."""
+"""Measures the CPU's peak FLOP/s and bytes/s, and keeps them. An op's floor, the
+least time that it could take, is worked out from these.
+
+It keeps every core busy for some seconds, and refuses a machine that is busy
+already. It measures one core, and all that this process may use. Without torch
+it measures float32 and memory. With torch it adds bfloat16, float16 and
+float64, and shows the data sheet of each GPU that torch sees.
+
+The result replaces what was known of this kind of CPU, in
+~/.cache/otel-opscope/peaks.json, which XDG_CACHE_HOME or OPSCOPE_PEAKS_FILE
+moves. Running servers pick it up. `opscope run` makes a quicker measurement by
+itself if there is none.
+
+exit status: 0, or 2 if nothing could be measured or kept.
+"""
 
 import argparse
 import importlib.util
@@ -6,6 +20,7 @@ import sys
 from dataclasses import replace
 
 from otel_opscope.cli.diagnostics import tell
+from otel_opscope.cli.options import PEAK_VARIABLES
 from otel_opscope.cli.peaks import measuring
 from otel_opscope.ops.datasheets import DataSheet, find_data_sheet
 from otel_opscope.report.layout import as_text, printable, scaled, significant, table
@@ -14,7 +29,7 @@ _MOST_SECONDS, _PATIENCE_SECONDS = 30, 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "It keeps every core busy for some seconds, and refuses a busy machine."
+    """It has no options."""
 
 
 def run(chosen: argparse.Namespace) -> int:
@@ -24,8 +39,7 @@ def run(chosen: argparse.Namespace) -> int:
         if sheet := find_data_sheet(name):
             parts.append(_lines(name, sheet, "data sheet"))
         else:
-            settings = "OPSCOPE_PEAK_FLOPS_PER_SECOND and OPSCOPE_PEAK_BYTES_PER_SECOND"
-            parts.append([printable(f"{name}: not in the table; set {settings}")])
+            parts.append([printable(f"{name}: not in the table; set {PEAK_VARIABLES}")])
     sys.stdout.write("\n".join(map(as_text, parts)))
     keep(cpus)
     return 0

@@ -1,7 +1,8 @@
-"""Measures the CPU before a command starts, if its peaks are not known, in under a second.
+"""Measures the CPU's peaks before `opscope run` starts its command, if they are not known.
 
-A small file beside the peaks is both the lock that lets one launcher measure at a time, and the
-record of how long failed tries took, so that a machine that cannot be measured stops paying.
+That takes under a second, and the command starts whatever goes wrong. A small file beside the peaks
+is the lock that lets one launcher measure at a time. It also records how long failed tries took, so
+that launchers on a machine that cannot be measured stop trying for a day.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ _PATIENCE_SECONDS, _POLL_SECONDS = 0.2, 0.02
 
 
 def ensure_peaks(settings: Settings) -> str | None:
-    """Returns what to tell the user, if the CPU is left with no peaks. Raises no `Exception`."""
+    """Measures if need be. Never raises: returns what to tell the user if there are no peaks."""
     if settings.peak_flops_per_second and settings.peak_bytes_per_second:
         return None
     try:
@@ -48,7 +49,7 @@ def _measure_if_unknown(settings: Settings, deadline: float) -> None:
         if (wasted := _wasted_seconds(tries)) >= _MOST_WASTED_SECONDS:
             raise ValueError("measuring it has failed in the last day")
         started = time.monotonic()
-        _note(tries, wasted)  # now, so that a full disk costs no measurement
+        _note(tries, wasted)  # first, so that a full disk is found before measuring
         try:
             sheets = measuring.measure_natively(deadline - started, _PATIENCE_SECONDS)
             measuring.keep(sheets, replacing=False)
@@ -74,7 +75,7 @@ def _open_tries(peaks: Path) -> BinaryIO:
 
 
 def _lock(tries: BinaryIO, deadline: float) -> bool:
-    """We wait for another launcher, because starting our command would spoil its measurement."""
+    """Waits for any other launcher, as starting our command would spoil its measurement."""
     import fcntl
 
     while time.monotonic() < deadline:

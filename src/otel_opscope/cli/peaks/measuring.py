@@ -41,7 +41,7 @@ def has_kernel() -> bool:
 
 
 def measure_natively(seconds: float, patience_seconds: float) -> list[DataSheet]:
-    """float32 and bandwidth, for all usable cores and for one. Raises `ValueError` with why not."""
+    """Measures float32 and bandwidth with our C kernel, on all usable cores and on one."""
     cores = allowance.usable_cores()
     least_bytes = cores * _LEAST_BYTES_A_CORE
     most_bytes = min(max(_NATIVE_BYTES, least_bytes), _spare_bytes() - _INTERPRETER_BYTES)
@@ -59,7 +59,7 @@ def measure_natively(seconds: float, patience_seconds: float) -> list[DataSheet]
 
 
 def measure_with_torch() -> tuple[list[DataSheet], list[str]]:
-    """Each dtype, for the same cores. Also the names of the accelerators that torch can see."""
+    """Measures each dtype with torch. Also returns the names of the GPUs that torch sees."""
     cores = allowance.usable_cores()
     arguments = (*TORCH_PROGRAM, cores, int(min(_TORCH_BYTES, _spare_bytes())), _least_share(cores))
     found = json.loads(_output_of(arguments, _TORCH_SECONDS).strip().rpartition("\n")[2])
@@ -75,7 +75,7 @@ def keep(sheets: list[DataSheet], *, replacing: bool) -> Path:
 
 
 def where_writable(write: Callable[[Path], Result]) -> Result:
-    """Tries the usual file of peaks, and then the spare one. An error is the usual one's."""
+    """Calls `write` on the usual file of peaks, or if that fails on the spare one."""
     try:
         return write(peaks_path())
     except OSError:

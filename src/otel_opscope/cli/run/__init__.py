@@ -1,4 +1,30 @@
-"""`opscope run`: starts a command with us inside, and exports the numbers of all its processes."""
+"""Runs a command with its models timed, in all of its processes and with no change
+to its code, and serves the live page and /metrics for it.
+
+It finds torch, transformers, vLLM, SGLang, ONNX Runtime and llama.cpp. Spans go
+to OTEL_EXPORTER_OTLP_ENDPOINT, if that is set. The first line on standard error
+says where everything goes; if nothing was timed, the last one says so. The
+first run on a kind of CPU takes under a second to measure its peaks. A bad
+OPSCOPE_* variable gives a warning, and is ignored.
+
+Install otel-opscope for the Python that COMMAND uses. It is reached through
+PYTHONPATH, and llama.cpp through LD_PRELOAD, so a start script must add to
+those and not replace them. Python started with -I, -E or -S is not reached. A
+program built for musl or a much older glibc does not start with our LD_PRELOAD:
+put `env -u LD_PRELOAD` before it.
+
+Standard streams and signals pass through. Keep COMMAND in the foreground, since
+serving ends when it does. If opscope is killed, Linux sends COMMAND SIGTERM,
+unless it is one of llama.cpp's programs, which go on. Under systemd, socket
+activation works, and Type=notify and the watchdog need NotifyAccess=all.
+
+examples:
+  opscope run -- transformers serve HuggingFaceTB/SmolLM2-135M-Instruct
+  opscope run --report --save run.json -- python generate.py
+
+exit status: COMMAND's own, or the signal that ended it. It is 2 if COMMAND
+cannot be started, or if it succeeded and --save failed.
+"""
 
 import argparse
 import os
@@ -8,10 +34,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from otel_opscope.cli.diagnostics import discard_output
-from otel_opscope.cli.options import between, given_settings, port_of
+from otel_opscope.cli.options import add_address, given_settings, port_of
 from otel_opscope.cli.peaks.automatic import ensure_peaks
 from otel_opscope.cli.run.child import Child, end_like
 from otel_opscope.cli.run.preloading import prepare_preload, why_not_preloaded
+from otel_opscope.formats.text.files import check_writable
 from otel_opscope.report.layout import printable
 from otel_opscope.runtime.attach import bootstrap
 from otel_opscope.runtime.settings import (
@@ -31,11 +58,11 @@ _NOT_REACHED = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "opscope run [--host H] [--port N] [--save FILE] [--report] -- COMMAND..."
+    add_address(parser)
     add = parser.add_argument
-    add("--host", metavar="H", help="where to serve the metrics; default: 127.0.0.1")
-    add("--port", metavar="N", type=between(0, 65535), help="default: 9464; 0 takes a free one")
-    add("--save", metavar="FILE", help="write the profile here when the command ends")
-    add("--report", action="store_true", help="detail more steps, and print a report at the end")
+    add("--save", metavar="FILE", help="save the profile of all processes here when COMMAND ends")
+    told = "print a report at the end; for it, early steps are detailed far above the budget"
+    add("--report", action="store_true", help=told)
     add("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
 
 
@@ -51,7 +78,7 @@ def run(chosen: argparse.Namespace) -> int:
         return end_like(Child(command, {}).wait())
     settings = replace(settings, port=port_of(settings))
     if chosen.save:
-        _check_writable(Path(chosen.save))
+        check_writable(chosen.save)
 
     if os.getpid() == 1:  # a container's first process is not ended by a signal it does not handle
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -60,7 +87,7 @@ def run(chosen: argparse.Namespace) -> int:
     variables = _environment(settings, details_more=chosen.report)
     child, launcher = Child(command, variables | (preload.variables if preload else {})), None
     try:
-        # Only now, since its imports would delay the start.
+        # Imported after the command has started, which it would otherwise delay.
         from otel_opscope.cli.run.launcher import Launcher
 
         launcher = Launcher(*listening, settings)
@@ -101,15 +128,6 @@ def _environment(settings: Settings, *, details_more: bool) -> dict[str, str]:
         ATTACH_VARIABLE: "1",
         REPORT_VARIABLE: "1" if details_more else "",
     }
-
-
-def _check_writable(path: Path) -> None:
-    """Refuses a --save path that cannot be written now, and not after a day of serving."""
-    if path.is_dir():
-        raise ValueError(f"{path}: it is a folder")
-    existing = next(each for each in (path, *path.absolute().parents) if each.exists())
-    if not (os.access(existing, os.W_OK) and (existing == path or existing.is_dir())):
-        raise ValueError(f"{path}: it cannot be written")
 
 
 def _print(report: str) -> None:

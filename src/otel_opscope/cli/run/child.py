@@ -1,4 +1,8 @@
-"""Runs a command as if nothing stood between it and whoever started us."""
+"""Runs a command as if nothing stood between it and whoever started us.
+
+We block signals, wait for them, and send them on. Those from a terminal already reach the child, so
+they are not sent again. One that a program sends to the whole process group does arrive twice.
+"""
 
 import contextlib
 import os
@@ -9,11 +13,11 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 
 _NOT_PASSED_ON = "KILL STOP TSTP CONT SEGV BUS FPE ILL TRAP SYS PIPE XCPU XFSZ"
-"""These stop, wake or end us together with the child, or tell of a fault of our own."""
+"""These signals stop, wake or end us together with the child, or tell of a fault of our own."""
 _TO_THE_GROUP = "HUP INT QUIT WINCH TTIN TTOU"
-"""A terminal sends these to the child as well, and twice may mean "now"."""
+"""A terminal sends these to the child as well, and a second Ctrl-C often means "quit now"."""
 _NAMING_US = ("LISTEN_PID", "WATCHDOG_PID", "SYSTEMD_EXEC_PID")
-"""systemd's, for the process that it started. A server ignores its sockets if they name another."""
+"""systemd sets these to our process id. They must name the child, or it ignores its sockets."""
 _FIRST_LISTEN_FD = 3
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -26,13 +30,13 @@ class Child:
     """Starts the user's command, passes our signals on to it, and waits for it."""
 
     def __init__(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
-        """It gets our environment and `variables`. Make it before any thread, to share our mask."""
+        """Call this before any thread is started, so that all have the signals blocked."""
         self._waited: set[int] = set()
         if os.name != "posix":
             self._process = subprocess.Popen(command, env={**os.environ, **variables})
             return
         self._waited = set(map(int, signal.valid_signals())) - _signals(_NOT_PASSED_ON)
-        # Where it is ignored, as by default on macOS, it would never be pending.
+        # An ignored SIGCHLD, the default on macOS, would never be pending.
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._waited)
         naming_us = [name for name in _NAMING_US if os.environ.get(name) == str(os.getpid())]
@@ -49,7 +53,7 @@ class Child:
                         os.close(number)
 
     def wait(self) -> int:
-        """Its exit code, or minus the signal that ended it."""
+        """Returns the child's exit code, or minus the signal that ended it."""
         if self._waited:
             waiter = threading.get_ident()
             threading.Thread(target=self._wake_at_end, args=(waiter,), daemon=True).start()
@@ -88,6 +92,7 @@ class Child:
         signal.pthread_kill(waiter, signal.SIGCHLD)
 
     def _next_signal(self) -> tuple[int, bool]:
+        """Waits for a signal. Also returns whether the kernel sent it, as for a terminal."""
         if not hasattr(signal, "sigwaitinfo"):  # macOS does not say who sent it
             number: int = signal.sigwait(self._waited)
             return number, number in (signal.SIGINT, signal.SIGQUIT) and os.isatty(0)
@@ -104,6 +109,7 @@ class Child:
     def _preparation(
         self, variables: Mapping[str, str], naming_us: list[str]
     ) -> Callable[[], None]:
+        """Returns what the child runs between fork and exec, when its process id is known."""
         control = None
         if sys.platform == "linux":
             with contextlib.suppress(ImportError, OSError):

@@ -1,4 +1,4 @@
-"""Beside its command, `opscope run` exports for the tree, and at last saves and reports."""
+"""The part of `opscope run` that exports while the command runs, and reports when it ends."""
 
 import socket
 from dataclasses import replace
@@ -34,7 +34,7 @@ class Launcher:
         process.start(Destinations(registry=CollectorRegistry()), settings)
 
     def read_native_servers(self, preload: Preload, *, details_more: bool) -> None:
-        """Their steps are counted in this process."""
+        """Starts counting the steps of llama.cpp's processes, which have no Python to do it in."""
         process.place.warm_up = WarmUp() if details_more else None
         self._native = NativeServers(preload.listener, preload.secret)
         self._native.start()
@@ -55,7 +55,7 @@ class Launcher:
 
     @property
     def has_timed(self) -> bool:
-        """A worker that was killed before its first totals were taken leaves only a drop."""
+        """Whether any model was reached. A worker that was killed early leaves only a drop."""
         is_lost = any(row.what == "process" for row in self.profile.dropped)
         if self._native and self._native.has_met_any:
             return True
@@ -89,7 +89,7 @@ def final_report(profile: Aggregates, first_steps: Aggregates) -> str:
 
 
 def _without_cold(row: ModelRow, whole: Aggregates, cold: Aggregates) -> ModelRow:
-    """The cold steps take their share of the time between steps with them."""
+    """Takes the cold steps' share off a model's time between steps."""
     steps, cold_steps = (
         sum(each.count for each in part.steps if each.model == row.model) for part in (whole, cold)
     )

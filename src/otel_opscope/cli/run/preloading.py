@@ -1,4 +1,9 @@
-"""Has the command's processes load our library for llama.cpp, which does nothing in any other."""
+"""Has the command's processes load our library for llama.cpp, through `LD_PRELOAD`.
+
+The library does nothing in a process without llama.cpp. But every program that the command starts
+must be able to load it: a 32-bit one prints a warning, and one with musl or a much older glibc does
+not start. So nothing is preloaded unless `/bin/sh` starts with it.
+"""
 
 import os
 import re
@@ -36,12 +41,15 @@ def why_not_preloaded() -> str | None:
 
 
 def _libraries() -> str:
-    """The user's come first, as a sanitizer's must."""
+    """The value of `LD_PRELOAD`. The user's libraries come first, as a sanitizer's must."""
     return " ".join(filter(None, [os.environ.get("LD_PRELOAD"), str(library_path())]))
 
 
 def prepare_preload() -> Preload | None:
-    """The socket is abstract, so that a worker with another user or root folder can reach it."""
+    """Opens the socket that the library reports to. None if the library cannot be preloaded.
+
+    The socket is abstract, so that a worker with another user or root folder can reach it.
+    """
     if why_not_preloaded():
         return None
     name, secret = f"opscope-{os.urandom(8).hex()}", os.urandom(16).hex()

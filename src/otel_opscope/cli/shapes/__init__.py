@@ -1,4 +1,38 @@
-"""`opscope shapes`: a roofline from shapes alone, of an example graph or of a model's config."""
+"""Works out the most tok/s that a model could reach on a device, and whether it
+fits there, from its config alone. No weights are loaded and nothing is timed.
+
+You get a prefill of --context tokens and the decode step at that context, or
+one forward pass for an encoder, each with its FLOPs, bytes and bricks. Weights
+count as stored, quantised ones with their scales. It fits if the weights and
+the cache do: activations and the engine's own needs come on top. A brick whose
+cost is not known in full is marked (partial), and its pass has no best tok/s.
+The figures are arithmetic on peaks, and leave out speculative decoding.
+
+Of a GGUF file only the header is read, so the start of a download will do. Any
+other model needs torch and transformers, and a type that transformers knows;
+no code from its repository is run. A model that takes no tokens, or whose code
+depends on its tensors' values, is refused.
+
+For a device that is not in the table, set OPSCOPE_PEAK_FLOPS_PER_SECOND and
+OPSCOPE_PEAK_BYTES_PER_SECOND. Without --model, it shows an example graph in
+float32 with a 16 x 64 input. It is also installed as `opscope-shapes`.
+
+keys of --format json, where null is unknown:
+  prefill, decode or forward: a pass. The last is repeated at the top level.
+    It has total_flops, total_bytes, floor_ns, best_tokens_per_second, bricks,
+    gemms, and partial and uncosted for what the sums leave out
+  parameters: all of them, also by format in formats
+  active_parameters: those that a token uses; table_parameters of them are
+    only looked up
+  not_run: parameters in the parts that text does not go through
+  weight_bytes, cache_bytes, memory_bytes, fits, language_part_only: memory
+
+examples:
+  opscope shapes --model HuggingFaceTB/SmolLM2-135M-Instruct --device L4
+  opscope shapes --model model.gguf --device cpu --context 4096
+
+exit status: 0, whether or not it fits; 2 if the model or device is not known.
+"""
 
 import argparse
 import json
@@ -8,7 +42,7 @@ from math import inf, isfinite
 from typing import Any
 
 from otel_opscope.cli.diagnostics import require
-from otel_opscope.cli.options import DTYPES, between, dtype_named
+from otel_opscope.cli.options import DTYPES, PEAK_VARIABLES, add_format, between, dtype_named
 from otel_opscope.cli.shapes.gguf_model import GgufModel
 from otel_opscope.data.profile import Peaks
 from otel_opscope.data.workload import Footprint, Workload
@@ -23,22 +57,23 @@ from otel_opscope.runtime.settings import read_settings
 
 _MAX_LAYERS, _DEFAULT_LAYERS, _DEFAULT_CONTEXT = 10_000, 6, 1024
 _Subject = tuple[dict[str, Workload], dict[str, Any], Footprint | None]
+"""What is being worked out: its passes by kind, the facts for its title, and its memory."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    graphs = f"[LAYERS] [{'|'.join(LAYERS)}]"
-    add("graph", nargs="*", metavar="GRAPH", help=f"{graphs}; default: 6 transformer")
-    add(
-        "--model",
-        metavar="ID",
-        help="a Hugging Face id, a config.json or its folder, or a GGUF file",
-    )
-    add("--batch", type=between(1, 2**16), help="the model's sequences; default: 1")
-    add("--context", type=between(1, 2**24), help=f"tokens in each; default: {_DEFAULT_CONTEXT}")
-    add("--dtype", help=f"the model's: {', '.join(DTYPES)} (the default: what its config says)")
-    add("--device", help="cpu, or an accelerator such as 'H100 PCIe', for its roofs")
-    add("--format", type=str.lower, choices=("text", "json"), default="text")
+    told = f"an example graph: a number of layers, and one of {', '.join(LAYERS)}"
+    add("graph", nargs="*", metavar="GRAPH", help=f"{told} (default: 6 transformer)")
+    told = "a Hugging Face id, a config.json or its folder, or a GGUF file (any one of its parts)"
+    add("--model", metavar="ID", help=told)
+    add("--batch", metavar="N", type=between(1, 2**16), help="sequences at a time (default: 1)")
+    told = f"tokens in each sequence (default: {_DEFAULT_CONTEXT}, or the model's limit if less)"
+    add("--context", metavar="N", type=between(1, 2**24), help=told)
+    told = f"of activations, the cache and unquantised weights: {', '.join(DTYPES)}"
+    add("--dtype", help=f"{told} (default: auto, which is the config's)")
+    told = "cpu, or words from an accelerator's name, such as L4 or 'H100 PCIe'"
+    add("--device", help=f"{told} (default: none, so no floors or tok/s)")
+    add_format(parser, ("text", "json"))
 
 
 def run(chosen: argparse.Namespace) -> int:
@@ -76,7 +111,7 @@ def run(chosen: argparse.Namespace) -> int:
 
 
 def main() -> int:
-    """`opscope-shapes`."""
+    """The entry point of `opscope-shapes`."""
     from otel_opscope.cli.main import main
 
     return main(["shapes", *sys.argv[1:]])
@@ -166,5 +201,5 @@ def _peaks(finder: PeakFinder, device: str, dtype: str) -> Peaks | None:
     if device:
         raise ValueError(f"{device} has no known peak for {dtype}: choose another --dtype")
     if peaks:
-        raise ValueError("set both OPSCOPE_PEAK_FLOPS_PER_SECOND and OPSCOPE_PEAK_BYTES_PER_SECOND")
+        raise ValueError(f"set both {PEAK_VARIABLES}")
     return None

@@ -1,4 +1,9 @@
-"""The model of `opscope shapes --model FILE.gguf`, worked out from the file's header alone."""
+"""Works out the passes and memory of `opscope shapes --model FILE.gguf`, from the file's header.
+
+Each matrix counts as stored, with llama.cpp's 16-bit cache and 32-bit activations. Norms are left
+out. A recurrent model is marked partial, and so is attention past a sliding window when the header
+does not say which layers have one.
+"""
 
 import os
 import re
@@ -57,7 +62,7 @@ class GgufModel:
         return self._settings.get(f"{self._family}.{name}")
 
     def _number(self, name: str, layer: int = 0) -> int:
-        """0 if it is not given. Some settings have a value for each layer."""
+        """A count from the header, or 0 if it is not given. Some have a value for each layer."""
         value = self._setting(name) or 0
         if isinstance(value, tuple) and layer < len(value):
             value = value[layer]
@@ -95,7 +100,7 @@ class GgufModel:
     def _attention(
         self, layer: int, batch: int, context: int, new: int
     ) -> tuple[WorkloadOp, int] | None:
-        """Also the bytes of its cache."""
+        """A layer's attention, and the bytes of its cache. None if the layer has no attention."""
         heads = self._number("attention.head_count", layer)
         key_heads = heads
         if self._setting("attention.head_count_kv") is not None:
@@ -121,7 +126,7 @@ class GgufModel:
         return WorkloadOp(op.name, is_partial=True) if is_unknown else op, cache_bytes
 
     def _window(self, layer: int) -> int | None:
-        """0 if the layer has none, and None if we cannot tell."""
+        """The length of a layer's sliding window: 0 if it has none, None if we cannot tell."""
         if not (window := self._number("attention.sliding_window")):
             return 0
         name = "attention.sliding_window_pattern"

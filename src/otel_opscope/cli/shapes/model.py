@@ -1,4 +1,9 @@
-"""The model of `opscope shapes --model`, built from its config with no weights."""
+"""Reads the config of `opscope shapes --model`, and has transformers build it with no weights.
+
+`engines/transformers/meta_model` does the counting. If transformers knows only the language part of
+a model, that part is worked out, and nothing is said to fit. Layers for speculative decoding, which
+transformers does not build, are in no figure.
+"""
 
 import os
 import sys
@@ -106,7 +111,7 @@ def _objects_in(path: str) -> Iterator[dict[str, Any]]:
 
 
 def _config_of(given: dict[str, Any]) -> tuple[Any, bool]:
-    """Also whether it is only the language part, which is all that transformers knows of some."""
+    """transformers' config for a file's, and whether it is only the model's language part."""
     parts = [given[key] for key in _LANGUAGE_PARTS if isinstance(given.get(key), dict)]
     # A part that brings its own code may differ from the type that it names.
     for each in (given, *(part for part in parts if "auto_map" not in part)):
@@ -125,7 +130,7 @@ def _config_of(given: dict[str, Any]) -> tuple[Any, bool]:
 
 
 def _refuse_ignored_sizes(given: dict[str, Any], text: Any) -> None:
-    """transformers takes its defaults for a language part that is not where it looks."""
+    """Refuses a config whose sizes transformers has not found, and has replaced with defaults."""
     if not any(isinstance(each, dict) and "hidden_size" in each for each in given.values()):
         for key in ("hidden_size", "num_hidden_layers"):
             if key in given and given[key] != (taken := getattr(text, key, given[key])):

@@ -1,4 +1,25 @@
-"""`opscope top`: a running process's figures, live in a terminal."""
+"""Shows a running process's tok/s, verdict and bricks in the terminal, live.
+
+The figures are for the last minute that it has watched. Until there are some,
+and while the process is idle, it shows everything so far, and says so. It waits
+for a process that is not there yet. If it loses one, as after 5 s of silence,
+it keeps the last figures and tries again.
+
+Polls are spaced so that answering them takes at most 0.25% of the process's
+time, so one with many label sets is polled less often than --interval. If
+standard output is not a terminal, it prints one report and exits.
+
+keys:
+  a                     switch between the last minute and everything
+  Tab, Left, Right      show another model or kind of step
+  j, k, Down, Up        scroll the bricks; Page Down and Page Up do too
+  q, Ctrl-C             quit
+
+example:
+  opscope top gpu-7:9464
+
+exit status: 0, or 2 if it is to print one report and nothing answers.
+"""
 
 import argparse
 import os
@@ -30,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         type=number_between(1, 3600),
         default=1.0,
-        help="the least time between polls; it grows if they are costly to answer (default 1)",
+        help="the least time between polls, from 1 to 3600 (default: 1)",
     )
 
 

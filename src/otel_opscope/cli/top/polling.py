@@ -1,4 +1,4 @@
-"""Polls a running process, no more often than it can afford, and keeps its last minute."""
+"""Polls a running process within a share of its time, and keeps its last minute of figures."""
 
 import time
 from collections import deque
@@ -24,7 +24,7 @@ class PollResult:
 
     total: Aggregates | None = None
     recent: Aggregates | None = None
-    """None until two polls can be compared."""
+    """What was added in the last `recent_ns`. None until two polls can be compared."""
     recent_ns: int = 0
     taken_at: float = 0.0
     restarted_at: float | None = None
@@ -61,12 +61,13 @@ class Watch:
             return self.reading
         # Answering took the host no longer than the round trip. That may be mostly waiting, so it
         # is capped by twice our own work, which grows with the profile as the host's does.
-        cost_seconds = min(trip_seconds, 2 * (time.thread_time() - own_start))
+        overhead_seconds = min(trip_seconds, 2 * (time.thread_time() - own_start))
         if last.total is None:  # our own imports were timed too, and a second poll gives a rate
-            cost_seconds = 0
-        return self.add(total, start, max(self._least_seconds, cost_seconds / HOST_SHARE))
+            overhead_seconds = 0
+        return self.add(total, start, max(self._least_seconds, overhead_seconds / HOST_SHARE))
 
     def add(self, total: Aggregates, now: float, wait_seconds: float) -> PollResult:
+        """Takes in a poll's totals. Sums that have fallen mean a restart, and a new minute."""
         history, last = self._history, self.reading
         restarted_at = last.restarted_at
         if last.total and since(total, last.total) is total:

@@ -1,4 +1,4 @@
-"""One section's figures, fitted to a terminal's width."""
+"""Lays out the figures of one model's kind of step, fitted to a terminal's width."""
 
 from rich.text import Text
 

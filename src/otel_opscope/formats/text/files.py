@@ -53,7 +53,20 @@ def decode_line(line: bytes) -> str:
         return line.decode("cp1252", errors="replace")
 
 
+def check_writable(path: str) -> None:
+    """Refuses now a path that `write_atomically` would refuse after a long run."""
+    if os.path.isdir(path) or not os.path.basename(path):
+        raise ValueError(f"{path}: it is a folder")
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        raise ValueError(f"{path}: it cannot be written")
+    if os.path.isfile(path) or not os.path.exists(path):  # its draft is made beside it
+        folder = next(each for each in Path(os.path.realpath(path)).parents if each.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise ValueError(f"{path}: no file can be made in {folder}")
+
+
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+    """Writes the whole file or nothing, and makes missing folders."""
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or device; a folder raises
         Path(path).write_bytes(content)
         return
