@@ -20,6 +20,7 @@ from onnx_graphs import (
 )
 
 import otel_opscope as opscope
+from otel_opscope.engines.onnxruntime import profiler
 from otel_opscope.engines.onnxruntime.model_file import ModelFile
 
 pytestmark = needs_profiler
@@ -215,6 +216,13 @@ def test_bricks_lie_inside_their_step_without_overlapping(live):
     assert len(bricks) > 8
     assert ends[-1] <= step.end_time
     assert all(earlier <= later for earlier, later in zip(ends[::2], ends[1::2], strict=False))
+
+
+def test_only_the_quickest_nodes_say_what_the_profiler_adds():
+    """The profiler adds 4 µs, and a dispatch is 0.6. Most idle nodes also wait 2 µs for memory."""
+    nodes = [("Reshape", 4.6)] * 2 + [("Reshape", 6.6)] * 6 + [("MatMul", 100)]
+    events = [profiler._Event(op, 0, dur, profiler._Arguments(op)) for op, dur in nodes]
+    assert profiler._profilers_ns(events) == pytest.approx(4000, abs=1)
 
 
 def test_a_model_in_onnx_runtimes_own_format_has_bricks(live, tmp_path):

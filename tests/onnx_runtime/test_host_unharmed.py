@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy
@@ -24,7 +25,7 @@ from onnx_graphs import (
 )
 
 import otel_opscope as opscope
-from otel_opscope.engines.onnxruntime import bridge, model_file, pool, profiler
+from otel_opscope.engines.onnxruntime import bridge, model_file, pool, profiler, sessions
 from otel_opscope.testing import capture
 
 FEED = {"x": random(3, 8)}
@@ -88,6 +89,40 @@ def test_the_first_profile_spares_runs_that_are_under_way(tmp_path):
 
 
 @needs_profiler
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="we cannot see a pool's threads")
+def test_the_first_profile_spares_async_runs_that_began_before_instrument(tmp_path):
+    source = """
+    import queue
+    from otel_opscope.engines.onnxruntime import pool
+
+    pool._DRAINING_SECONDS, large, failures = 60, {"x": random(2048, 256)}, queue.Queue()
+    opscope.start(trace_every=1)
+    for name in "abcde":
+        served = session(chain(16, 256), threads=3)
+        for _ in range(3):
+            served.run_async(None, large, lambda *told: failures.put(told[2]), None)
+        opscope.instrument(served, name).run(None, {"x": random(1, 256)})
+        assert [failures.get_nowait() for _ in range(3)] == [""] * 3
+    print(*sorted({row.model for row in opscope.snapshot().bricks if row.name == "Linear"}))
+    """
+    assert output_of(tmp_path, source) == "a b c d e"
+
+
+@needs_profiler
+def test_no_run_is_profiled_while_an_earlier_callback_may_have_runs_queued(live, monkeypatch):
+    monkeypatch.setattr(pool, "_DRAINING_SECONDS", 0)
+    served, called, may_return = session(chain(), threads=2), threading.Event(), threading.Event()
+    served.run_async(None, FEED, lambda *_: called.set() or may_return.wait(60), None)
+    called.wait(60)
+    opscope.instrument(served).run(None, FEED)
+    may_return.set()
+    assert [(row.what, row.reason) for row in live.profile.dropped] == [("detail", "busy")]
+    assert (live.profile.steps[0].count, live.profile.bricks) == (1, ())
+    while pool._is_foreign_thread_busy():  # freeing the pool would wait for it, holding the GIL
+        pass
+
+
+@needs_profiler
 def test_a_host_on_gevent_has_bricks(tmp_path):
     pytest.importorskip("gevent")
     first = """
@@ -101,7 +136,7 @@ def test_a_host_on_gevent_has_bricks(tmp_path):
 
 
 def test_a_run_waits_again_if_another_takes_the_gate_as_it_leaves(monkeypatch):
-    gate, waits = pool.Pool(served := session(chain(), threads=2), exists=True), []
+    gate, waits = pool.Pool(served := session(chain(), threads=2), exists=True, is_new=True), []
 
     def wait_at_gate():
         gate.release(False)
@@ -132,8 +167,9 @@ def test_the_pools_log_does_not_grow_for_ever(sampled, tmp_path, monkeypatch, is
     if not is_instrumented:
         opscope.uninstrument(served)
     logged = []
-    for every_ns in (10**12, 0):
+    for every_ns in (10**15, 0):
         monkeypatch.setattr(pool, "EMPTY_LOG_EVERY_NS", every_ns)
+        sessions._sessions[id(served._sess)].until_chore_ns = every_ns
         for _ in range(50):
             served.run(None, feed)
         logged.append(entries_logged(served, feed, tmp_path))

@@ -2,9 +2,11 @@
 
 import gc
 import queue
+import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy
@@ -25,6 +27,7 @@ from onnx_graphs import (
 )
 
 import otel_opscope as opscope
+from otel_opscope.core.native import recorder
 from otel_opscope.core.patches import held_patches
 from otel_opscope.engines.interface import Host
 from otel_opscope.engines.onnxruntime import sessions
@@ -104,6 +107,48 @@ def test_every_way_of_running_has_bricks(live, way):
     WAYS[way](opscope.instrument(session(transformer(), threads=2)), text(5, 3))
     assert live.brick("FusedAttention").count == 1
     assert live.profile.steps[0].flops == transformer_flops(10, 5 * 8)
+
+
+def python_calls_of_ours(work):
+    calls, ours = [], str(Path(opscope.__file__).parent)
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return [each.co_name for each in calls if each.co_filename.startswith(ours)]
+
+
+@needs_profiler
+@pytest.mark.skipif(recorder.NAME != "native", reason="the recorder itself is Python")
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("source", "feed"), [(transformer, text(5, 3)), (chain, {"x": random(3, 8)})])
+def test_a_known_batch_makes_no_python_call(monkeypatch, threads, source, feed):
+    monkeypatch.setattr("otel_opscope.engines.onnxruntime.runs.until_emptying_ns", lambda: 10**15)
+    with capture(trace_every=10**6):
+        served = opscope.instrument(session(source(), threads))
+        for _ in range(20):
+            served.run(None, text(5, 2) if source is transformer else feed)
+            served.run(None, feed)
+        calls = [python_calls_of_ours(lambda: served.run(None, feed)) for _ in range(20)]
+    assert calls.count([]) >= 10  # a run that is held up is slow, and so is looked at
+
+
+@needs_profiler
+@pytest.mark.parametrize("way", ["run", "bound arrays"])
+@pytest.mark.parametrize("dtype", ["int64", "int32", "bool", "float32"])
+def test_known_batches_count_masks_of_any_type_and_layout(sampled, way, dtype):
+    feed = {"input_ids": random(2, 6, dtype="int64"), "attention_mask": random(2, 6, dtype=dtype)}
+    nodes = [node("Gather", "w,input_ids", "x"), node("MatMul", "x,v")]
+    served = opscope.instrument(session(model(nodes, feed, w=random(100, 8), v=random(8, 4))))
+    for kept in [*range(1, 7)] * 10:
+        wide = numpy.full((2, 12), -0.0).astype(dtype)
+        wide[0], wide[1, :kept] = 1, 256
+        for mask in (wide[:, :6], wide[:, :6].copy(), wide[:, :6].copy("F")):
+            WAYS[way](served, feed | {"attention_mask": mask})
+    (row,) = sampled.profile.steps
+    assert (row.count, row.sequences, row.flops) == (180, 360, 180 * 12 * 2 * 8 * 4)
+    assert (row.input_tokens, row.padding_tokens) == (180 * 6 + 30 * 21, 30 * 15)
 
 
 def test_a_mask_behind_a_pointer_gives_items_and_no_tokens(live):

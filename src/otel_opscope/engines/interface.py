@@ -24,13 +24,13 @@ from otel_opscope.core.steps import Step, StepCounter, end_abandoned, open_step
 
 # fmt: off
 __all__ = [
-    "CALLBACKS", "NOT_FAILURES", "ByShapes", "Call", "Engine", "Host", "MethodProbe", "Model", "Op",
-    "Patch", "PlainCaller", "Probe", "Request", "Step", "StepCosts", "StepCounter", "StepLoop",
-    "Timer", "add_upkeep", "after_fork", "at_shutdown", "calling_self", "chosen_name",
-    "current_loop", "current_request",
-    "current_span", "drop", "end_abandoned", "fault", "fingerprint", "guarded", "host_now",
-    "innermost_brick", "is_enabled", "now", "op_timer", "open_request", "open_step", "patch_lock",
-    "relay_calls", "rest_ns", "self_in", "swap_probes",
+    "CALLBACKS", "NOT_FAILURES", "ByShapes", "Call", "Engine", "Host", "KnownBatches",
+    "MethodProbe", "Model", "Op", "Patch", "PlainCaller", "Probe", "Request", "Step", "StepCosts",
+    "StepCounter", "StepLoop", "Timer", "add_upkeep", "after_fork", "at_shutdown", "calling_self",
+    "chosen_name", "count_known_runs", "current_loop", "current_request", "current_span", "drop",
+    "end_abandoned", "fault", "fingerprint", "guarded", "host_now", "innermost_brick", "is_enabled",
+    "now", "op_timer", "open_request", "open_step", "patch_lock", "relay_calls", "rest_ns",
+    "self_in", "swap_probes",
 ]
 # fmt: on
 
@@ -60,6 +60,7 @@ relay_calls, innermost_brick = recorder.relay_calls, partial(recorder.innermost,
 
 # Counting a plain step with no Python.
 PlainCaller = recorder.PlainCaller
+KnownBatches, count_known_runs = recorder.KnownBatches, recorder.count_known_runs
 StepLoop = recorder.StepLoop
 current_loop = recorder.current_loop
 

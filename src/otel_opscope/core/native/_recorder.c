@@ -119,6 +119,7 @@ static int set_optional(PyObject *self, PyObject *value, void *offset) {
 #include "timers.h"
 #include "probes.h"
 #include "plain_calls.h"
+#include "known_batches.h"
 #include "shortcuts.h"
 
 static PyObject *module_connect(PyObject *UNUSED(module), PyObject *args) {
@@ -207,6 +208,7 @@ static PyModuleDef module_definition = {
         METHOD("fingerprint", module_fingerprint, METH_VARARGS),
         METHOD("swap_probes", module_swap_probes, METH_VARARGS),
         METHOD("relay_calls", module_relay_calls, METH_VARARGS),
+        METHOD("count_known_runs", module_count_known_runs, METH_VARARGS),
         METHOD("self_in", module_self_in, METH_O),
         METHOD("calling_self", module_calling_self, METH_NOARGS), {0}}};
 
@@ -219,8 +221,8 @@ PyMODINIT_FUNC PyInit__recorder(void) {
     PyTypeObject *types[] = {&SeriesType, &StepBufferType, &LaneType, &ActivityType,
                              &RequestClockType, &ScopeType, &StepCounterType, &StepType,
                              &TimerType, &CallType, &ProbeType, &MethodProbeType, &ByShapesType,
-                             &StepCostsType,
-                             &StepLoopType, &PlainCallerType, &BoundType, &BinderType, &RememberingType};
+                             &StepCostsType, &StepLoopType, &PlainCallerType, &KnownBatchesType,
+                             &BoundType, &BinderType, &RememberingType};
     PyObject *module = PyModule_Create(&module_definition);
     for (size_t which = 0; module && which < Py_ARRAY_LENGTH(types); which++)
         if (PyModule_AddType(module, types[which]) < 0) Py_CLEAR(module);

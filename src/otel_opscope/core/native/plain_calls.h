@@ -91,12 +91,8 @@ static PyObject *call_general(PyObject *self, PyObject *args, PyObject *kwargs) 
     return result;
 }
 
-HOT static PyObject *call_plainly(PlainCaller *self, PyObject *module, Step *step, int64_t host_ns,
-                                  PyObject *args, PyObject *kwargs) {
-    PyObject *target = IS_SET(self->inner) ? Py_NewRef(self->inner) : PyObject_GetAttr(module, calling.method);
-    if (target) count_upkeep(host_ns);
-    PyObject *result = target ? PyObject_Call(target, args, kwargs) : NULL;
-    Py_XDECREF(target);
+/* Ends the step of a call that gave `result`, which is NULL if it raised. Returns that result. */
+HOT static PyObject *end_with(Step *step, PyObject *result) {
     if (!step || step->ended) return result; /* a forked child finds it ended */
     if (result) {
         if (end_step(step, Py_None, now()) < 0) Py_CLEAR(result);
@@ -108,6 +104,15 @@ HOT static PyObject *call_plainly(PlainCaller *self, PyObject *module, Step *ste
     end_step(step, error, now());
     PyErr_Restore(type, error, traceback);
     return NULL;
+}
+
+HOT static PyObject *call_plainly(PlainCaller *self, PyObject *module, Step *step, int64_t host_ns,
+                                  PyObject *args, PyObject *kwargs) {
+    PyObject *target = IS_SET(self->inner) ? Py_NewRef(self->inner) : PyObject_GetAttr(module, calling.method);
+    if (target) count_upkeep(host_ns);
+    PyObject *result = target ? PyObject_Call(target, args, kwargs) : NULL;
+    Py_XDECREF(target);
+    return end_with(step, result);
 }
 
 HOT static PyObject *PlainCaller_call(PlainCaller *self, PyObject *args, PyObject *kwargs) {
@@ -219,7 +224,7 @@ static PyObject *PlainCaller_take_calls(PyTypeObject *subclass, PyObject *args) 
     Py_RETURN_NONE;
 }
 
-/* Both types begin with a row of six references. */
+/* These types, and KnownBatches, begin with a row of six references. */
 enum { REFERENCE_COUNT = 6 };
 
 static int traverse_references(PyObject *self, visitproc visit, void *arg) {

@@ -94,16 +94,16 @@ class Inputs:
                 return shape[-1], rows * shape[-1], rows * width, None
             if mask is None:
                 return shape[1], None, None, None
-        length, keys = mask.shape[1], int(count_nonzero(mask))
+        length, keys = mask.shape[1], int(_count_nonzero(mask))
         if keys == rows * length:
             return length, keys, rows * width, None
-        new = keys if length <= width else int(count_nonzero(mask[:, -width:]))
+        new = keys if length <= width else int(_count_nonzero(mask[:, -width:]))
         is_prompt = self._generates and width > 1
         return length, keys, new, tuple((mask != 0).sum(1).tolist()) if is_prompt else None
 
 
 # numpy's public function takes several times as long to reach this.
-count_nonzero = (getattr(numpy, "_core", None) or numpy.core).multiarray.count_nonzero
+_count_nonzero = (getattr(numpy, "_core", None) or numpy.core).multiarray.count_nonzero
 
 
 def _shape(value: Any) -> tuple[int, ...]:

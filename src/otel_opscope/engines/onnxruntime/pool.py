@@ -5,32 +5,38 @@ that is in the pool at that moment fails, or crashes the process. From then on, 
 runs the session adds to a list of its own, which only a profiled run on that thread empties.
 """
 
+import _thread
+import glob
 import os
+import random
 import sys
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from weakref import ref
 
-from otel_opscope.engines.interface import add_upkeep, after_fork, guarded, host_now, self_in
+from otel_opscope.engines.interface import self_in
 from otel_opscope.engines.onnxruntime import bridge
 
 # A thread's log gains about 100 kB in each second of runs.
 EMPTY_LOG_EVERY_NS = 4_000_000_000
-_MAX_THREADS = 4096
 # The log is on once the first node has begun, so nobody need wait for the end of a long run.
 _DRAINING_SECONDS, _LONGEST_WAIT_SECONDS = 1, 3
-_logged_ns: dict[int, int] = {}  # by thread
+_random = random.Random()  # drawing from the global one would change the host's numbers
 
 
 class Pool:
-    """The thread pool of one session."""
+    """Lets the first profiled run of one session's thread pool be alone, and empties its log."""
 
-    def __init__(self, session: Any, exists: bool) -> None:
+    def __init__(self, session: Any, exists: bool, is_new: bool) -> None:
+        """`is_new` says that the session has only just been made, so we will see all its runs."""
         self._owners = ref(session), ref(session._sess)
         self.is_settled = not exists
         """Whether its log is sure not to be turned on later. Until then, each run must `wait`."""
         self.may_log = self._has_drained = False
+        self._sees_all_runs = is_new or not exists
         self.forget_runs()
 
     def forget_runs(self) -> None:
@@ -38,6 +44,7 @@ class Pool:
         self._gate = threading.Lock()
 
     def wait(self) -> None:
+        """Waits, for a few seconds at most, while the first profiled run has to be alone."""
         # Another run may take the gate just as we leave it, and count on our waiting still.
         while not self.is_settled and self._gate.locked() and self._wait_at_gate():
             pass
@@ -48,7 +55,7 @@ class Pool:
         return has_opened
 
     def hold(self) -> bool:
-        """For the first profiled run. If True, no other run begins before `release`."""
+        """Tries to make the caller's run alone. If True, no other run begins before `release`."""
         if not self._gate.acquire(blocking=False):
             self.wait()
             return False
@@ -70,7 +77,7 @@ class Pool:
             self._gate.release()
 
     def _has_other_runs(self) -> bool:
-        """The stacks also show the runs that began before the session was instrumented."""
+        """Reads the threads' stacks, which also show runs that began before `instrument`."""
         owners = [owner for each in self._owners if (owner := each()) is not None]
         # Threads are known by what they run: under gevent, `get_ident` is not a thread's.
         not_in_pool = Pool._has_other_runs.__code__, Pool._wait_at_gate.__code__
@@ -81,27 +88,40 @@ class Pool:
                     return True
                 frame = frame.f_back
             frame = None  # it may be this one, and a cycle would keep the host's inputs
-        return bool(self.async_runs)
+        return bool(self.async_runs) or self.has_unseen_runs()
+
+    def has_unseen_runs(self) -> bool:
+        """Whether a `run_async` that began before the session was instrumented may be under way.
+
+        Nothing in Python shows one. But until all have ended, some thread that Python did not
+        start is running, or is in a callback. A thread may wake another while we look, so we look
+        twice. Where there is no /proc, we see only the callbacks.
+        """
+        if not self._sees_all_runs:
+            self._sees_all_runs = not any(_is_foreign_thread_busy() for _ in range(2))
+        return not self._sees_all_runs
+
+    def empty_log(self) -> None:
+        """Empties this thread's log. It has one for all pools, so a run of our own will do."""
+        if self.may_log:
+            bridge.run_tiny_model(os.path.join(os.devnull, "none"))  # no such file can be made
 
 
-def note_logging(ns: int) -> None:
-    """This thread has spent so long in a run whose pool may be logging."""
-    thread = threading.get_ident()
-    _logged_ns[thread] = total_ns = _logged_ns.get(thread, 0) + ns
-    if total_ns > EMPTY_LOG_EVERY_NS or len(_logged_ns) > _MAX_THREADS:
-        since_ns = host_now()
-        with guarded:
-            empty_log()
-        add_upkeep(since_ns)
+def until_emptying_ns() -> int:
+    """How long a session is to run before the thread that has just run it empties its log.
+
+    It is random, so that threads which take turns are each picked in proportion to their time.
+    """
+    return _random.randint(0, 2 * EMPTY_LOG_EVERY_NS)
 
 
-def empty_log() -> None:
-    """A thread has one list for all pools, so a run of our own will do."""
-    has_log = _logged_ns.pop(threading.get_ident(), None) is not None
-    if len(_logged_ns) >= _MAX_THREADS:  # most of which have ended
-        _logged_ns.clear()
-    if has_log:
-        bridge.run_tiny_model(os.path.join(os.devnull, "none"))  # no such file can be made
-
-
-after_fork(_logged_ns.clear)
+def _is_foreign_thread_busy() -> bool:
+    started = (x for x in threading.enumerate() if not isinstance(x, threading._DummyThread))
+    pythons = {threading.get_native_id(), *(each.native_id for each in started)}
+    for folder in glob.glob("/proc/self/task/*"):
+        if int(os.path.basename(folder)) not in pythons:
+            with suppress(OSError):  # it has ended
+                state = Path(folder, "stat").read_bytes().rpartition(b") ")[2][:1]
+                if state in (b"R", b"D"):  # running, or waiting for a page
+                    return True
+    return len(sys._current_frames()) > 1 + _thread._count()

@@ -1,4 +1,8 @@
-"""Has ONNX Runtime time the nodes of one run, and reads what it wrote."""
+"""Has ONNX Runtime time the nodes of one run, and reads what it wrote.
+
+It can write only to a file. Each run gets a private folder, which is removed as the run or the
+process ends. Only a SIGKILL during a profiled run leaves one behind.
+"""
 
 import atexit
 import os
@@ -6,6 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from functools import lru_cache
+from heapq import nsmallest
 from itertools import pairwise
 from statistics import median
 from typing import Any, NamedTuple
@@ -27,8 +32,8 @@ _LOG_NS_A_BYTE, _MOST_FOR_LOG = 15, 0.02
 _NO_FILE = "no_file", "no profile could be written and read. Set TMPDIR to a folder with room"
 _DO_NO_WORK = frozenset(("Shape", "Reshape", "Squeeze", "Unsqueeze", "Flatten"))
 _HOLD_NODES = frozenset(("If", "Loop", "Scan", "SequenceMap"))
-# What a node that does no work takes in a plain run, for being called.
-_DISPATCH_NS = 300
+# A plain run of a chain of Squeeze and Unsqueeze nodes takes about this for each.
+_DISPATCH_NS = 600
 _kept: set["Profile"] = set()  # those that have a folder
 
 
@@ -37,6 +42,8 @@ class Unusable(Exception):
 
 
 class Timed(NamedTuple):
+    """A node of a profiled run: as the profile and the model's file give it, and its time."""
+
     node: Node
     stated: Stated
     ns: int
@@ -44,7 +51,7 @@ class Timed(NamedTuple):
 
 
 class Profile:
-    """One run's. Give `options` to the run, then `read`, and in any case `discard`."""
+    """The profile of one run. Give `options` to the run, then `read`, and in any case `discard`."""
 
     def __init__(self) -> None:
         try:
@@ -114,18 +121,18 @@ def _operands(text: bytes) -> tuple[Operand, ...]:
 
 
 def _discard_all() -> None:
-    """The process may end in the middle of a run."""
+    """Removes the folders of runs that are under way as the process ends."""
     for profile in list(_kept):
         profile.discard()
 
 
 def _memory_folder() -> str | None:
-    """A container's root is often read-only, and a disk may stall."""
+    """Prefers memory, since a container's root is often read-only, and a disk may stall."""
     return "/dev/shm" if "TMPDIR" not in os.environ and os.access("/dev/shm", os.W_OK) else None
 
 
 def _innermost(events: list[_Event]) -> Iterator[_Event]:
-    """Events are in the order of their ends, so one that holds others follows them."""
+    """Leaves out nodes that hold others. Events are in order of their ends, so those come after."""
     last_start = -1
     for event in events:
         if (op := event.args.op_name) and not (op in _HOLD_NODES and event.ts <= last_start):
@@ -134,17 +141,24 @@ def _innermost(events: list[_Event]) -> Iterator[_Event]:
 
 
 def _profilers_ns(events: list[_Event]) -> int:
-    """What it adds to each node's time. It spends about as long again between two nodes."""
-    idle = sorted(event.dur for event in events if event.args.op_name in _DO_NO_WORK)
-    if len(idle) >= 4:
-        middle = idle[len(idle) // 4 : -len(idle) // 4]
-        return max(0, 1000 * sum(middle) // len(middle) - _DISPATCH_NS)
+    """Estimates what the profiler adds to each node's time, from the nodes that do no work.
+
+    Most of those also wait for memory that the node before has evicted, as they would in a plain
+    run. Only the quickest find the caches warm, and take just the profiler's time and a dispatch.
+    A graph with too few has the gaps between nodes, where the profiler spends about as long again.
+    """
+    if quickest := sum(event.args.op_name in _DO_NO_WORK for event in events) // 4:
+        microseconds = sum(nsmallest(quickest, (event.dur for event in events)))
+        return max(0, 1000 * microseconds // quickest - _DISPATCH_NS)
     gaps = [later.ts - event.ts - event.dur for event, later in pairwise(events)]
     return max(0, round(1000 * median(gaps))) if gaps else 0
 
 
 def _without_log(timed: list[Timed], events: list[_Event]) -> list[Timed]:
-    """`run_async` runs on any thread of the pool, whose log we cannot empty beforehand."""
+    """Keeps the writing of a long pool log out of the first node's time, or refuses the profile.
+
+    `run_async` runs on any thread of the pool, whose log we cannot empty beforehand.
+    """
     log_ns = len(events[0].args.thread_scheduling_stats) * _LOG_NS_A_BYTE if events else 0
     if log_ns > 50_000:
         if sum(each.stored_bytes for each in timed[0].node.outputs) < 65536:

@@ -1,20 +1,30 @@
-"""Makes a step of each run of one session, and gives it a cost and, now and then, bricks."""
+"""Makes a step of each run of one session, and gives it a cost and, now and then, bricks.
+
+A run is profiled if its step is detailed, or if its cost cannot be worked out from earlier runs'.
+The second kind is paid from a credit for each session, and after that keeps to the budget.
+The profiler can take longer than the run, so its time is overhead and no part of the step.
+"""
 
 import math
 import os
-from collections.abc import Mapping
 from typing import Any
 from weakref import WeakSet
+
+from numpy import ndarray
 
 from otel_opscope.engines.interface import (
     Call,
     Host,
+    KnownBatches,
     Model,
     Op,
     Step,
     StepCosts,
     StepCounter,
+    add_upkeep,
     drop,
+    guarded,
+    host_now,
     innermost_brick,
     now,
     op_timer,
@@ -24,7 +34,7 @@ from otel_opscope.engines.interface import (
 from otel_opscope.engines.onnxruntime import bricks, bridge
 from otel_opscope.engines.onnxruntime.inputs import Batch, Inputs
 from otel_opscope.engines.onnxruntime.model_file import ModelFile
-from otel_opscope.engines.onnxruntime.pool import Pool, empty_log
+from otel_opscope.engines.onnxruntime.pool import Pool, until_emptying_ns
 from otel_opscope.engines.onnxruntime.profiler import HOST_PROVIDERS, Profile, Unusable
 from otel_opscope.engines.onnxruntime.run_costs import MAX_KEPT, FlopsAndBytes, RunCosts
 from otel_opscope.ops.allowance import pool_sizes
@@ -40,10 +50,10 @@ _joined: WeakSet[Step] = WeakSet()  # the user's own steps
 _caches: dict[tuple[str, int, int], list[Model | None]] = {}  # None: a decode wrote it
 
 
-class InstrumentedSession:
-    """What we keep for a session. It holds the session only weakly."""
+class InstrumentedSession(KnownBatches):
+    """Holds what we have learnt of one session, and refers to the session only weakly."""
 
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: Any, is_new: bool) -> None:
         options = session.get_session_options()
         self.counted: Model | None = None
         """None while its runs are not counted."""
@@ -51,14 +61,12 @@ class InstrumentedSession:
         self.known, self.costs = RunCosts(), StepCosts()
         # With these, the first two terms of a charge are its FLOPs and bytes.
         self.costs.set_linear((0, 1, 0, 0, 0, 0, 0), (0, 0, 1, 0, 0, 0, 0), 0)
-        self.telling, self.has_mask = self.inputs.telling, self.inputs.has_mask
-        self.usual: dict[tuple[Any, bool], tuple[Any, ...]] = {}
-        """By the `telling` input's shape, and whether it is unpadded: the counter, rows and output
-        tokens; FLOPs and bytes with no padding; and what each padded position saves of those."""
+        self.input_name, self.is_mask = self.inputs.telling, self.inputs.has_mask
+        self.by_shape, self.until_chore_ns = {}, until_emptying_ns()
         self.debt_ns = -_CREDIT_NS
         """How long runs without a cost must yet take, to pay for those that we learnt from."""
         self.rests_until_ns = 0.0
-        """After a profile that was of no use, whose cost the governor does not hear of."""
+        """After a profile that was of no use, whose overhead the governor does not hear of."""
         self._dtypes: set[str] = set()
         self._no_formula: set[str] = set()
         self.why_no_bricks = _why_no_bricks(session, options)
@@ -67,15 +75,16 @@ class InstrumentedSession:
         if self.file.has_loop:  # each turn adds about 2 kB for each of its nodes
             self.why_no_bricks = "the graph has a loop, whose profile could fill the memory"
         threads = options.intra_op_num_threads
-        self.pool = Pool(session, exists=threads != 1 and not self.why_no_bricks)
+        self.pool = Pool(session, threads != 1 and not self.why_no_bricks, is_new)
         if not self.why_no_bricks:
             pool_sizes.add(threads or os.cpu_count() or 1)
 
     def count_as(self, name: str | None) -> None:
-        self.counted, self.usual = None if name is None else Host.model(name), {}
+        self.counted, self.by_shape = None if name is None else Host.model(name), {}
         self.tell_report()
 
     def tell_report(self, why_not_this_run: str = "") -> None:
+        """Has the report say which ops lack a formula, and why there are no bricks."""
         standing = [f"no_formula:{brick}" for brick in self._no_formula]
         standing += [f"no_bricks:{self.why_no_bricks}"] if self.why_no_bricks else []
         if self.counted:
@@ -85,7 +94,7 @@ class InstrumentedSession:
     def begin_plain(
         self, counted: Model, batch: Batch, has_options: bool, start_ns: int
     ) -> Step | None:
-        """None if the run needs more than counting."""
+        """Begins and charges a plain step. Gives None if the run needs more than counting."""
         cost = self.known[batch.family, batch.sizes]
         if cost is None and not has_options and self.wants_to_learn(batch):
             return None
@@ -96,21 +105,44 @@ class InstrumentedSession:
             self.debt_ns = max(-_CREDIT_NS, self.debt_ns - (step.scope.latest_ns or 0))
         return step
 
-    def make_usual(self, steps: StepCounter, batch: Batch, feed: Mapping[str, Any]) -> None:
-        usual, shape = self.usual, getattr(feed.get(self.telling), "shape", None)
-        if type(shape) is not tuple or (
-            self.has_mask and shape != (batch.counts[0], *batch.sizes[1:2])
-        ):
+    def teach_recorder(self, steps: StepCounter, batch: Batch, telling: Any) -> None:
+        """Lets the recorder count, with no Python, later runs whose telling input has this shape.
+
+        Those runs do not wait at the pool's gate, so none is taught while it might be shut.
+        """
+        by_shape = self.by_shape  # which `learn` replaces, perhaps on another thread
+        if type(telling) is not ndarray or not self.pool.is_settled:
             return
-        cost = fuller = (-1, -1) if self.why_no_bricks else self.known[batch.family, batch.sizes]
-        if (padding := batch.padding or 0) and not self.why_no_bricks:
-            fuller = self.known[batch.family, batch.sizes_with_tokens(1)]
+        rows_and_width = (batch.counts[0], *batch.sizes[1:2])
+        if self.is_mask and (telling.shape != rows_and_width or telling.dtype.kind not in "biu"):
+            return
+        padding = batch.padding or 0
+        cost: FlopsAndBytes | None = (-1, -1)  # unknown
+        fuller = cost
+        if not self.why_no_bricks and self.known.can_learn(batch.family):
+            cost = fuller = self.known[batch.family, batch.sizes]
+            if padding:
+                fuller = self.known[batch.family, batch.sizes_with_tokens(1)]
         if cost and fuller:
-            if len(usual) >= MAX_KEPT:
-                usual.clear()
-            saved = [more - each for more, each in zip(fuller, cost, strict=True)]
+            if len(by_shape) >= MAX_KEPT:
+                by_shape.clear()
+            saved = [float(more - each) for more, each in zip(fuller, cost, strict=True)]
             full = [each + padding * more for each, more in zip(cost, saved, strict=True)]
-            usual[shape, not padding] = steps, batch.counts[0], batch.counts[3], *full, *saved
+            key = (padding > 0, *telling.shape)
+            by_shape[key] = steps, batch.counts[0], batch.counts[3], *full, *saved
+
+    def note_logging(self, ns: int) -> None:
+        """Counts a run's time towards the next emptying of the pool's log."""
+        self.until_chore_ns -= ns
+        if self.until_chore_ns < 0:
+            self.do_chore()
+
+    def do_chore(self) -> None:
+        """Empties the log of the thread that has just run, and draws the time of the next chore."""
+        since_ns, self.until_chore_ns = host_now(), until_emptying_ns()
+        with guarded:
+            self.pool.empty_log()
+        add_upkeep(since_ns)
 
     def can_profile(self) -> bool:
         return not self.why_no_bricks and now() >= self.rests_until_ns
@@ -121,6 +153,7 @@ class InstrumentedSession:
         return self.known.can_learn(batch.family) and rest_ns(1) < math.inf
 
     def learn(self, batch: Batch, calls: list[bricks.Call]) -> FlopsAndBytes | None:
+        """Takes a profiled run's cost and dtypes from its calls, and gives the cost."""
         costs = [call.cost for call in calls if call.cost]
         total = sum(each.flops or 0 for each in costs), sum(each.bytes for each in costs)
         if lacking := {call.brick for call in calls if call.lacks_formula}:
@@ -132,14 +165,15 @@ class InstrumentedSession:
             self.costs.run_on("cpu", self._dtypes)
         cost = total if costs and not lacking else None
         if batch.sizes and self.known.learn(batch.family, batch.sizes, cost):
-            self.usual = {}
+            self.by_shape = {}
         return cost
 
 
 def follow_cache(counted: Model, batch: Batch) -> None:
-    """A prompt's logits may be only scored. They gave a token if a decode goes on from its cache.
+    """Counts a prefill's output token, once a decode goes on from its cache.
 
-    We know a cache only by its size, so a run is taken to go on from the latest of that size.
+    Until then, its logits may have been only scored. We know a cache only by its size, so a run is
+    taken to go on from the latest of that size.
     """
     if batch.masked is None:
         return
@@ -170,7 +204,11 @@ def _why_no_bricks(session: Any, options: Any) -> str:
 
 
 class Run:
-    """A run that is not a plain step. `end` undoes as much as `begin` did."""
+    """Times a run that is not a plain step: one that is due, profiled, async or in a user's step.
+
+    `end` undoes as much as `begin` did, wherever that was interrupted. A caller's `RunOptions`
+    cannot be copied, so a run that has them is never profiled.
+    """
 
     options: Any = None
     """If it is profiled, what to run it with in place of the caller's None."""
@@ -256,7 +294,7 @@ class Run:
         except Unusable as failure:
             self._give_up(failure)
         else:
-            empty_log()  # or writing it out would be timed as part of the first node
+            pool.empty_log()  # or writing it out would be timed as part of the first node
             self.options = self._profile.options()
 
     def _end_profile(
@@ -297,7 +335,7 @@ class Run:
 
 
 def _add_calls(calls: list[bricks.Call], weight: int | None, at_ns: int) -> int:
-    """Lays them end to end, as they would be without the profiler. Gives the last one's end."""
+    """Counts the calls end to end, as they would be without the profiler. Gives the last's end."""
     for call in calls:
         ns = max(0, call.ns)
         if weight:

@@ -1,7 +1,7 @@
-"""Finds ONNX Runtime's sessions, and takes their runs.
+"""Finds ONNX Runtime's sessions, and wraps their runs so that each becomes a step.
 
-It is the native session's methods that are wrapped. Every way of running ends in one of those, even
-through a method that the host took hold of earlier, and a run that we missed could come to harm.
+We wrap the methods of the native session, since every way of running ends in one of those, even a
+method that the host took hold of earlier. `pool` explains why no run may be missed.
 """
 
 import contextvars
@@ -15,8 +15,6 @@ from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from numpy import ndarray
-
 from otel_opscope.data.vocabulary import as_label
 from otel_opscope.engines.interface import (
     Host,
@@ -24,6 +22,7 @@ from otel_opscope.engines.interface import (
     add_upkeep,
     after_fork,
     chosen_name,
+    count_known_runs,
     end_abandoned,
     fault,
     guarded,
@@ -34,8 +33,7 @@ from otel_opscope.engines.interface import (
     patch_lock,
 )
 from otel_opscope.engines.onnxruntime.bridge import TINY_MODEL
-from otel_opscope.engines.onnxruntime.inputs import Shaped, count_nonzero
-from otel_opscope.engines.onnxruntime.pool import note_logging
+from otel_opscope.engines.onnxruntime.inputs import Shaped
 from otel_opscope.engines.onnxruntime.runs import InstrumentedSession, Run, follow_cache
 
 Feed = Callable[[tuple[Any, ...]], Mapping[str, Any]]
@@ -59,7 +57,7 @@ def install(host: Host) -> None:
 def instrument(session: Any, name: str | None) -> None:
     _names[session] = name or _names.get(session) or name_of(session)
     _patch()
-    _watch(session, _names[session])
+    _watch(session, _names[session], is_new=False)
 
 
 def uninstrument(session: Any) -> None:
@@ -73,7 +71,7 @@ def counted_as(session: Any) -> Model | None:
 
 
 def name_of(session: Any) -> str:
-    """The hub id or the folder of a file called `model`; else the file's name, or the graph's."""
+    """Names a model for its hub id, its file (its folder, if that is `model`), or its graph."""
     if not (path := getattr(session, "_model_path", None)):
         return chosen_name(as_label(session.get_modelmeta().graph_name or "onnx", "name"))
     file = PurePath(os.path.abspath(path))
@@ -86,15 +84,16 @@ def name_of(session: Any) -> str:
     return chosen_name(as_label("/".join(filter(None, parts)), "name"))
 
 
-def _watch(session: Any, name: str) -> None:
+def _watch(session: Any, name: str, is_new: bool) -> None:
     if (key := id(session._sess)) not in _sessions:
-        _sessions.setdefault(key, InstrumentedSession(session))
+        _sessions.setdefault(key, InstrumentedSession(session, is_new))
         weakref.finalize(session._sess, _sessions.pop, key, None).atexit = False
+        _sessions[key].pool.has_unseen_runs()  # the process is likelier to be idle now than later
     _sessions[key].count_as(name)
 
 
 def _forget(key: int) -> None:
-    """A session whose pool is logging stays wrapped for its life, so that the log is emptied."""
+    """Stops counting a session. If its pool is logging it stays wrapped, to have that emptied."""
     with patch_lock():
         if session := _sessions.get(key):
             session.count_as(None)
@@ -119,7 +118,10 @@ def _patch() -> None:
         native, made = package.capi._pybind_state, package.InferenceSession
         for name, (options_at, feed_in) in _WAYS.items():
             if original := getattr(native.InferenceSession, name, None):
-                host.replace(native.InferenceSession, name, _timed(original, options_at, feed_in))
+                method = _timed(original, options_at, feed_in)
+                if name in _GIVEN_ARRAYS:
+                    method = count_known_runs(original, method, _sessions, *_GIVEN_ARRAYS[name])
+                host.replace(native.InferenceSession, name, method)
         if hasattr(native.InferenceSession, "run_async"):
             host.wrap(native.InferenceSession, "run_async", _run_async)
         for name in ("bind_input", "bind_ortvalue_input", "clear_binding_inputs"):
@@ -133,84 +135,53 @@ def _on_new_session(original: Callable[..., Any], session: Any, *args: Any, **kw
     result = original(session, *args, **kwargs)
     is_wanted = is_enabled() and getattr(session, "_model_bytes", None) is not TINY_MODEL
     if is_wanted and (name := _names.get(session) or (name_of(session) if _finding else None)):
-        _watch(session, name)
+        _watch(session, name, is_new=True)
     return result
 
 
 def _timed(original: Callable[..., Any], options_at: int, feed_in: Feed) -> Callable[..., Any]:
-    """A run leaves the caches cold, so each line here takes a microsecond, and a call several."""
+    """Wraps a synchronous way of running. The recorder counts known batches without coming here."""
 
     @functools.wraps(original)
     def run(self: Any, *args: Any) -> Any:  # `Pool` knows a run by these two names
         if (session := _sessions.get(id(self))) is None:
             return original(self, *args)
-        if not (pool := session.pool).is_settled:
-            pool.wait()
-        start_ns, usual, step = now(), None, None
+        if not session.pool.is_settled:
+            session.pool.wait()
+        start_ns, outer, step, run = now(), open_step(), None, None
         try:
-            if session.usual and type(given := feed_in(args).get(session.telling)) is ndarray:
-                tokens = int(count_nonzero(given)) if session.has_mask else None
-                padding = None if tokens is None else given.size - tokens
-                usual = session.usual.get((given.shape, not padding))
-            if not (usual and (step := usual[0].begin_plain(None, start_ns))):
-                return _run(original, self, args, session, feed_in(args), options_at, start_ns)
-            _, rows, written, flops, moved, flops_a_pad, bytes_a_pad = usual
-            if padding:
-                flops, moved = flops - padding * flops_a_pad, moved - padding * bytes_a_pad
-            session.costs.charge(step, (flops, moved, 0, 0, 0, 0))
+            try:
+                if counted := session.counted:
+                    feed, has_options = feed_in(args), args[options_at] is not None
+                    if (batch := session.inputs.read(feed)).kind != "forward":
+                        follow_cache(counted, batch)
+                    step = session.begin_plain(counted, batch, has_options, start_ns)
+                    if step is None and is_enabled():
+                        since_ns, run = host_now(), Run(session, counted, batch)
+                        run.begin(has_options, is_async=False)
+                        add_upkeep(since_ns)
+                        if run.options:
+                            args = (*args[:options_at], run.options, *args[options_at + 1 :])
+                    elif step and session.input_name:
+                        session.teach_recorder(step.counter, batch, feed.get(session.input_name))
+            except Exception as error:
+                fault(error)
             result = original(self, *args)
-            step.end(rows, tokens, tokens, written, padding_tokens=padding)
+            if step:
+                step.end(*batch.counts, padding_tokens=batch.padding)
+            elif run:
+                _end(run, None)
             return result
         except BaseException as error:
-            if usual and (step := open_step()) and step.counter is usual[0]:
-                step.end(error=error)
+            if run:
+                _end(run, error)
+            end_abandoned(outer, error)
             raise
         finally:
-            if pool.may_log:
-                note_logging(now() - start_ns)
+            if session.pool.may_log:
+                session.note_logging(now() - start_ns)
 
     return run
-
-
-def _run(
-    original: Callable[..., Any],
-    native: Any,
-    args: tuple[Any, ...],
-    session: InstrumentedSession,
-    feed: Mapping[str, Any],
-    options_at: int,
-    start_ns: int,
-) -> Any:
-    """Any run but one of a usual shape."""
-    outer, step, run = open_step(), None, None
-    try:
-        try:
-            if counted := session.counted:
-                batch, has_options = session.inputs.read(feed), args[options_at] is not None
-                if batch.kind != "forward":
-                    follow_cache(counted, batch)
-                step = session.begin_plain(counted, batch, has_options, start_ns)
-                if step is None and is_enabled():
-                    since_ns, run = host_now(), Run(session, counted, batch)
-                    run.begin(has_options, is_async=False)
-                    add_upkeep(since_ns)
-                    if run.options:
-                        args = (*args[:options_at], run.options, *args[options_at + 1 :])
-                elif step and batch.kind == "forward":
-                    session.make_usual(step.counter, batch, feed)
-        except Exception as error:
-            fault(error)
-        result = original(native, *args)
-        if step:
-            step.end(*batch.counts, padding_tokens=batch.padding)
-        elif run:
-            _end(run, None)
-        return result
-    except BaseException as error:
-        if run:
-            _end(run, error)
-        end_abandoned(outer, error)
-        raise
 
 
 def _end(run: Run, error: BaseException | None) -> None:
@@ -221,6 +192,7 @@ def _end(run: Run, error: BaseException | None) -> None:
 
 
 def _run_async(original: Callable[..., Any], native: Any, *args: Any) -> Any:
+    """Wraps `run_async`, whose step ends on a thread of the pool, before the host's callback."""
     if (session := _sessions.get(id(native))) is None:
         return original(native, *args)
     (names, feed, callback, data, options), pool, run = args, session.pool, None
@@ -237,7 +209,7 @@ def _run_async(original: Callable[..., Any], native: Any, *args: Any) -> Any:
         with guarded:
             leave(AsyncRunError() if failure else None)
             if pool.may_log:
-                note_logging(now() - start_ns)
+                session.note_logging(now() - start_ns)
         return callback(results, data, failure)
 
     try:
@@ -257,7 +229,7 @@ def _run_async(original: Callable[..., Any], native: Any, *args: Any) -> Any:
 
 
 def _noting(binding: type, name: str) -> Callable[..., Any]:
-    """A binding does not say what its inputs are, so we note them as they are bound."""
+    """Wraps a binding's method to note its inputs, which a binding cannot be asked for."""
     original = getattr(binding, name)
 
     @functools.wraps(original)
@@ -288,4 +260,6 @@ _WAYS: dict[str, tuple[int, Feed]] = {
     "run_with_iobinding": (1, lambda args: _bound.get(args[0], {})),
     "run_with_ortvaluevector": (0, lambda args: dict(zip(args[1], args[2], strict=False))),
 }
+# For those whose inputs may be arrays, the argument that leads to them, and how.
+_GIVEN_ARRAYS = {"run": (1, None), "run_with_iobinding": (0, _bound.get)}
 after_fork(_forget_parents_runs)

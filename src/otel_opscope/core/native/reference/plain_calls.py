@@ -59,3 +59,33 @@ class PlainCaller:
     @classmethod
     def take_calls(cls, method: str, tensor: type, vetoes: tuple[Callable[[], Any], ...]) -> None:
         """Turns the shortcut on. Any of `vetoes` can send a tensor's call the general way."""
+
+
+class KnownBatches:
+    """The batches of one model that C can count by itself, since one input tells all about them."""
+
+    input_name: str
+    is_mask = False
+    """Whether that input is a mask of whole numbers, in which 0 is padding and the rest tokens."""
+    by_shape: dict[tuple[int, ...], tuple[Any, ...]]
+    """The key is whether the input has padding, and then its shape. The value is the counter, rows
+    and output tokens; FLOPs and bytes with no padding; and what each padded position saves."""
+    costs: Any
+    """The `StepCosts` whose peaks give the steps their floors."""
+    until_chore_ns = 0
+    """C takes each run's time off this. While it is below 0, C calls the subclass's `do_chore`."""
+
+
+def count_known_runs(
+    original: Callable[..., Any],
+    general: Callable[..., Any],
+    by_owner: dict[int, Any],
+    feed_at: int,
+    feed_of: Callable[[Any], Any] | None,
+) -> Callable[..., Any]:
+    """Makes a method to replace `original`. In C, a known batch skips `general` for a plain step.
+
+    `by_owner` has a `KnownBatches` under the id of the method's `self`. The inputs are a dictionary
+    of arrays: the argument at `feed_at`, or what `feed_of` gives for that argument.
+    """
+    return general

@@ -1,0 +1,141 @@
+/* Counts a native library's runs with no Python, if the shape of one input tells all about them. */
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *input_name, *by_shape, *costs, *unused[REFERENCE_COUNT - 3];
+    long long until_chore_ns;
+    char is_mask;
+} KnownBatches;
+
+static PyTypeObject KnownBatchesType = {
+    REFERENCES(KnownBatches),
+    .tp_members = (PyMemberDef[]){
+        MEMBER(KnownBatches, input_name, T_OBJECT_EX, 0), MEMBER(KnownBatches, by_shape, T_OBJECT_EX, 0),
+        MEMBER(KnownBatches, costs, T_OBJECT_EX, 0), MEMBER(KnownBatches, until_chore_ns, T_LONGLONG, 0),
+        MEMBER(KnownBatches, is_mask, T_BOOL, 0), {0}}};
+
+/* What one run's input says of its step. */
+struct batch {
+    StepCounter *counter;
+    int64_t rows, tokens, padding, written;
+    double flops, bytes;
+};
+
+HOT static int64_t count_nonzero(const Py_buffer *view) {
+    int64_t count = 0;
+    for (const char *item = view->buf, *end = item + view->len; item < end; item += view->itemsize) {
+        int64_t bits = 0;
+        if (view->itemsize == sizeof bits) memcpy(&bits, item, sizeof bits);
+        else for (Py_ssize_t at = 0; at < view->itemsize; at++) bits |= item[at];
+        count += bits != 0;
+    }
+    return count;
+}
+
+/* The key of an array in `by_shape`, or NULL. For a mask, it also sets the batch's tokens. */
+HOT static PyObject *read_input(PyObject *array, bool is_mask, struct batch *batch) {
+    Py_buffer view;
+    if (!PyObject_CheckBuffer(array) || PyObject_GetBuffer(array, &view, is_mask ? PyBUF_ND : PyBUF_STRIDES) < 0)
+        return NULL;
+    if (is_mask && view.itemsize)
+        batch->tokens = count_nonzero(&view), batch->padding = view.len / view.itemsize - batch->tokens;
+    PyObject *key = PyTuple_New(1 + view.ndim);
+    if (key) PyTuple_SET_ITEM(key, 0, PyBool_FromLong(batch->padding > 0));
+    for (int at = 0; key && at < view.ndim; at++) {
+        PyObject *size = PyLong_FromSsize_t(view.shape[at]);
+        if (size) PyTuple_SET_ITEM(key, 1 + at, size);
+        else Py_CLEAR(key);
+    }
+    PyBuffer_Release(&view);
+    return key;
+}
+
+/* False, perhaps with an error set, unless `batch` is filled. It then holds a reference to its counter. */
+HOT static bool find_batch(KnownBatches *self, PyObject *feed, struct batch *batch) {
+    *batch = (struct batch){.tokens = UNKNOWN, .padding = UNKNOWN};
+    PyObject *array = self->input_name && PyDict_Check(feed)
+                          ? Py_XNewRef(PyDict_GetItemWithError(feed, self->input_name)) : NULL;
+    PyObject *key = array ? read_input(array, self->is_mask, batch) : NULL;
+    PyObject *table = key && self->by_shape && PyDict_Check(self->by_shape) ? self->by_shape : NULL;
+    PyObject *found = table ? Py_XNewRef(PyDict_GetItemWithError(table, key)) : NULL;
+    if (found && PyTuple_Check(found) && PyTuple_GET_SIZE(found) == 7) {
+        PyObject **row = &PyTuple_GET_ITEM(found, 0);
+        double padding = batch->padding > 0 ? batch->padding : 0;
+        batch->flops = PyFloat_AsDouble(row[3]) - padding * PyFloat_AsDouble(row[5]);
+        batch->bytes = PyFloat_AsDouble(row[4]) - padding * PyFloat_AsDouble(row[6]);
+        if (!PyErr_Occurred() && IS_COUNTER(row[0]) && to_optional(row[1], &batch->rows) == 0 &&
+            to_optional(row[2], &batch->written) == 0) batch->counter = (StepCounter *)Py_NewRef(row[0]);
+    }
+    Py_XDECREF(found);
+    Py_XDECREF(key);
+    Py_XDECREF(array);
+    return batch->counter;
+}
+
+/* The arguments of `count_known_runs`, which the method that it makes keeps as a tuple. */
+enum { ORIGINAL, GENERAL, BY_OWNER, FEED_AT, FEED_OF };
+
+/* A new reference to what is known of this call's `self`, if the call's batch is among it. */
+HOT static KnownBatches *find_run(PyObject **given, PyObject *const *args, Py_ssize_t count, struct batch *batch) {
+    size_t feed_at = 1 + PyLong_AsSize_t(given[FEED_AT]);
+    PyObject *id = feed_at < (size_t)count ? PyLong_FromVoidPtr(args[0]) : NULL;
+    PyObject *known = id ? Py_XNewRef(PyDict_GetItemWithError(given[BY_OWNER], id)) : NULL, *feed = NULL;
+    if (known && Py_TYPE(known)->tp_base == &KnownBatchesType)
+        feed = given[FEED_OF] == Py_None ? Py_NewRef(args[feed_at]) : PyObject_CallOneArg(given[FEED_OF], args[feed_at]);
+    if (!feed || !find_batch((KnownBatches *)known, feed, batch)) Py_CLEAR(known);
+    Py_XDECREF(feed);
+    Py_XDECREF(id);
+    return (KnownBatches *)known;
+}
+
+HOT static PyObject *run_in_step(KnownBatches *known, Step *step, const struct batch *batch,
+                                 PyObject *original, PyObject *const *args, Py_ssize_t count) {
+    if (IS_COSTS(known->costs))
+        add_pass(&step->cost, batch->flops, batch->bytes, ((StepCosts *)known->costs)->of.peaks);
+    PyObject *result = PyObject_Vectorcall(original, args, count, NULL);
+    prefetch_for_end(step), __builtin_prefetch(&known->until_chore_ns);
+    if (result) {
+        step->counts.sequences = batch->rows, step->counts.padding_tokens = batch->padding;
+        step->counts.context_tokens = step->counts.input_tokens = batch->tokens;
+        step->counts.output_tokens = batch->written;
+    }
+    result = end_with(step, result);
+    if (step->wall_ns > 0) known->until_chore_ns -= step->wall_ns;
+    if (result && known->until_chore_ns < 0) {
+        PyObject *done = PyObject_CallMethod((PyObject *)known, "do_chore", NULL);
+        if (!done && step_aside() < 0) Py_CLEAR(result);
+        Py_XDECREF(done);
+    }
+    return result;
+}
+
+HOT static PyObject *run_known(PyObject *kept, PyObject *const *args, Py_ssize_t count) {
+    int64_t since_ns = now();
+    PyObject **given = &PyTuple_GET_ITEM(kept, 0), *result = NULL;
+    struct batch batch;
+    Step *step = NULL;
+    KnownBatches *known = find_run(given, args, count, &batch);
+    if (!known && PyErr_Occurred()) {
+        if (!PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+        PyErr_Clear(); /* a mask that is not contiguous, or an input that the library will refuse */
+    }
+    if (!known || begin_plain(batch.counter, Py_None, since_ns, &step) == 0)
+        result = step ? run_in_step(known, step, &batch, given[ORIGINAL], args, count)
+                      : PyObject_Vectorcall(given[GENERAL], args, count, NULL);
+    if (known) Py_DECREF(batch.counter);
+    Py_XDECREF(step);
+    Py_XDECREF(known);
+    return result;
+}
+
+static PyObject *module_count_known_runs(PyObject *UNUSED(module), PyObject *args) {
+    static PyMethodDef definition = METHOD("run", run_known, METH_FASTCALL);
+    PyObject *any;
+    if (!PyArg_ParseTuple(args, "OOO!O!O", &any, &any, &PyDict_Type, &any, &PyLong_Type, &any, &any) ||
+        (PyLong_AsSize_t(PyTuple_GET_ITEM(args, FEED_AT)) == (size_t)-1))
+        return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "no argument is at that place");
+    PyObject *function = PyCFunction_New(&definition, args);
+    PyObject *method = function ? PyInstanceMethod_New(function) : NULL;
+    Py_XDECREF(function);
+    return method;
+}
