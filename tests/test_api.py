@@ -1,11 +1,16 @@
 import dataclasses
+import inspect
 import math
+import re
 import threading
 
 import pytest
 
 import otel_opscope as opscope
+from otel_opscope import testing
+from otel_opscope.core.settings import Settings
 from otel_opscope.runtime.process import process
+from otel_opscope.writers import WRITERS
 
 
 def test_the_documented_names_are_exported():
@@ -90,3 +95,27 @@ def test_settings_last_until_shutdown():
     opscope.shutdown()
     opscope.brick("Seen").record(0.001)
     assert [row.name for row in opscope.snapshot().bricks] == ["Seen"]
+
+
+def public_callables():
+    timers = (opscope.brick("a"), opscope.step(), opscope.phase("a"), opscope.request())
+    yield from (
+        getattr(opscope, name) for name in opscope.__all__ if name.islower() and "__" not in name
+    )
+    yield from (timer.record for timer in timers)
+    yield from (
+        opscope.Profile.save,
+        testing.capture,
+        testing.Capture.brick,
+        testing.Capture.metric,
+    )
+
+
+def test_help_names_every_argument_setting_and_format():
+    def missing(names, function):
+        return set(names) - {"self", *re.findall(r"[\w-]+", function.__doc__)}
+
+    for function in public_callables():
+        assert not missing(inspect.signature(function).parameters, function), function
+    assert not missing(vars(Settings()), opscope.start)
+    assert not missing(WRITERS, opscope.Profile.save)

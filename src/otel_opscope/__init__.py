@@ -1,7 +1,18 @@
 """Per-op time, FLOPs and rooflines for model servers, as OpenTelemetry and Prometheus data.
 
-The names below are loaded together when one is first used, so a program that only imports us,
-such as a child of `opscope run` that has no model, pays almost nothing.
+    import otel_opscope as opscope
+
+    opscope.start(port=9464)  # export; without it, timings only add up in memory
+    opscope.instrument(model)  # time its steps and ops
+    print(opscope.snapshot().report())
+
+A *step* is one pass of a model over a batch, and a *brick* is a named op in it. To time code of
+your own there are the timers `request`, `step`, `phase`, `brick`, `thunk` and `tile`. Each is a
+context manager and a decorator, may be shared by threads and tasks, counts even if its body raises,
+and has `record(seconds)` for a duration measured elsewhere. A wrong argument raises `ValueError` or
+`TypeError` at that call. `otel_opscope.testing` helps to test them.
+
+Importing starts nothing, and loads almost nothing until one of these names is used.
 """
 
 from typing import TYPE_CHECKING

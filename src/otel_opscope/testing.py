@@ -1,4 +1,4 @@
-"""For tests of your own timers.
+"""Helps you to test your own timers, with no Collector and no sleeping.
 
 with capture(clock=FakeClock()) as seen:
     with opscope.step("decode"), opscope.brick("MyOp", flops=10):
@@ -37,12 +37,13 @@ _clocks: list["FakeClock | None"] = [None]  # of the captures that are open, inn
 
 
 class FakeClock:
-    """Stands still until it is advanced, so that durations are exact and nothing sleeps."""
+    """A clock for `capture` that stands still until it is advanced, so durations are exact."""
 
     def __init__(self) -> None:
         self._ns = 10**15
 
     def advance(self, seconds: float) -> None:
+        """Moves the clock forward by `seconds`."""
         self._ns += to_ns(seconds)
 
     def __call__(self) -> int:
@@ -62,16 +63,27 @@ class Capture:
 
     @property
     def clock(self) -> FakeClock:
+        """The clock that `capture` was given. Raises `RuntimeError` if it was given none."""
         if self._clock is None:
             raise RuntimeError("this capture uses the real clock; pass clock=FakeClock()")
         return self._clock
 
     @property
     def profile(self) -> Profile:
+        """All that has been timed in the block."""
         return self._final[0] if self._final else api.snapshot()
 
     def brick(self, name: str, **labels: str) -> BrickRow:
-        """The sum of one brick's rows. Narrow it by `model`, `step`, `clock` or another label."""
+        """Returns one brick's sums, such as `count`, `total_ns` and `flops`.
+
+        Args:
+            name: The brick's name, or one of its aliases.
+            **labels: Only rows with this `model`, `step`, `category`, `clock`, `device` or `dtype`
+                are added up.
+
+        Raises:
+            AssertionError: No such brick was timed. The message lists those that were.
+        """
         if unknown := set(labels) - set(BrickRow.LABELS):
             raise TypeError(f"a brick has no label {min(unknown)!r}")
         wanted, bricks = {"name": identify_brick(name)[0], **labels}, self.profile.bricks
@@ -86,14 +98,19 @@ class Capture:
         return merge_rows(replace(row, **shared) for row in rows)[0]
 
     def spans(self, name: str | None = None) -> list[ReadableSpan]:
-        """The spans of finished steps and requests, in the order that they started."""
+        """Returns the finished spans in order of their start: all, or those called `name`."""
         if not self._final:
             api.flush(_FLUSH_SECONDS)
         spans = [span for span in self._exporter.get_finished_spans() if name in (None, span.name)]
         return sorted(spans, key=lambda span: span.start_time or 0)
 
     def metric(self, name: str, /, **labels: str) -> float | None:
-        """The sum of the Prometheus samples that have these labels; None if there are none."""
+        """Returns the sum of some Prometheus samples, or None if there are none.
+
+        Args:
+            name: The samples' name, such as `opscope_brick_flops_total`.
+            **labels: Only samples with these labels are added up.
+        """
         values = [
             sample.value
             for sample in (self._final[1] if self._final else self._samples())
@@ -111,10 +128,16 @@ class Capture:
 
 @contextmanager
 def capture(*, clock: FakeClock | None = None, **settings: Any) -> Iterator[Capture]:
-    """Records from a clean slate, into memory only, with every step detailed and traced.
+    """Records a block from a clean slate, into memory only, with every step detailed and traced.
 
-    Settings are those of `start()`. Exporters that were running are started again afterwards,
-    from zero.
+    Exporters that were running are started again afterwards, from zero.
+
+    Args:
+        clock: Stands in for the real clock inside the block.
+        **settings: Those of `start()`.
+
+    Yields:
+        A `Capture` to ask, during the block or after it.
     """
     chosen = read_settings({"enabled": True, "trace_every": 1, "port": None, **settings})
     earlier = process.started and (process.started, process.settings)

@@ -49,6 +49,7 @@ _MADE_FROM = {
 
 
 def render(profile: Aggregates, format: str) -> bytes:
+    """Writes a profile in one of `WRITERS`, or raises `ValueError` if that cannot show it."""
     name = format.lower() if isinstance(format, str) else None
     if name not in WRITERS:
         raise ValueError(f"format must be one of {', '.join(WRITERS)}, not {format!r}")
@@ -67,5 +68,5 @@ def render(profile: Aggregates, format: str) -> bytes:
 
 
 def _has_only_others(profile: Aggregates, table: str) -> bool:
-    """An empty profile gives an empty file, which is true of it."""
+    """Whether a profile has rows, but none in this table. An empty one may give an empty file."""
     return not getattr(profile, table) and any(getattr(profile, other) for other in TABLES)

@@ -1,7 +1,7 @@
-"""Keeps a few steps and notes of waste, and makes the profile's close-up when somebody asks.
+"""Keeps a few single steps and notes of waste, and makes a `CloseUp` of them when asked.
 
-The serving thread only shelves references. A step itself is never held, since its trace context
-and requests are the host's.
+The serving thread only stores references, and readers do the converting. A step itself is never
+held, since its trace context and requests are the host's.
 """
 
 import time
@@ -46,7 +46,7 @@ _path_label = lru_cache(4096)(partial(as_label, what="path"))
 
 
 class CloseUps:
-    """The ledger's lock guards it."""
+    """The steps and notes that are kept, by model and kind. The ledger's lock guards them."""
 
     def __init__(self) -> None:
         self._standing_waste: dict[str, frozenset[str]] = {}
@@ -58,7 +58,7 @@ class CloseUps:
         self._seen_waste: dict[str, frozenset[str]] = {}
 
     def keep(self, step: Any) -> None:
-        """Hears of each finished step that deserves a trace, whether or not it gets one."""
+        """Takes a finished step that deserves a trace, whether or not it gets one."""
         scope, (calls, totals, *_) = (step.scope.model, step.scope.kind), step.contents
         if step.device:
             totals = totals + step.device.totals
@@ -83,7 +83,7 @@ class CloseUps:
             _make_room(notes, _MAX_MODELS)
 
     def read(self, models: Collection[str], lock: AbstractContextManager[object]) -> CloseUp:
-        """Steps are converted outside the lock, so that the host never waits for that."""
+        """Makes the close-up. Steps are converted outside `lock`, so that the host never waits."""
         with lock:
             unread, self._unread, read = self._unread, {}, self._read
         for scope, steps in unread.items():
@@ -145,6 +145,7 @@ def _bars(calls: list[recorder.Call], start_ns: int) -> Iterator[Bar]:
 def _parts(
     scope: tuple[str, str], steps: Iterable[list[recorder.Call]]
 ) -> tuple[tuple[Part, ...], tuple[Part, ...]]:
+    """Sums these steps' bricks by layer, and again by shape."""
     alike: dict[tuple[Any, ...], list[int]] = {}
     for calls in steps:
         for call, _, module in _placed(calls):

@@ -12,6 +12,7 @@ class Decorating:
     __slots__ = ()
 
     def __call__(self: Any, function: Function) -> Function:
+        """Times each call of `function`, an `async def` to its finish. A generator is refused."""
         if isinstance(function, staticmethod | classmethod):
             return cast(Function, type(function)(self(function.__func__)))
         if not callable(function):

@@ -1,4 +1,4 @@
-"""Where work waits for a device's answer. A thread of our own asks, so the host never waits."""
+"""Polls for results that a device has yet to give, on our own thread, so the host never waits."""
 
 import atexit
 import queue
@@ -13,7 +13,7 @@ from otel_opscope.core.ledger import ledger
 
 MAX_AWAITED = 8192
 PATIENCE_SECONDS = 0.5
-"""For an answer that may never come. A request's span waits twice this for its steps."""
+"""How long to wait for an answer that may never come. A request's span waits twice this."""
 _GIVE_UP_SECONDS = 120.0
 _POLL_SECONDS = 0.02
 _HURRIED_POLL_SECONDS = 0.001
@@ -23,7 +23,10 @@ class PendingResult(Protocol):
     """Something that can be counted only once a device has done its work."""
 
     def settle(self, patient: bool) -> bool:
-        """Counts the answer if it has come. Unless `patient`, only a running device is awaited."""
+        """Counts the answer if it has come, and returns whether the wait is over.
+
+        Unless `patient`, it goes on waiting only for a device that is still running.
+        """
 
     def abandon(self, reason: str) -> None: ...
 
@@ -46,7 +49,7 @@ ledger.after_fork.append(_poller.clear)
 
 
 def _stop_polling() -> None:
-    """A thread must not be inside a driver while the process is taken down. `collect` goes on."""
+    """Stops the thread at exit, when it must not be inside a driver. `collect` still works."""
     _poller.exiting = True
     if _poller.asking.acquire(timeout=PATIENCE_SECONDS):
         _poller.asking.release()
@@ -58,6 +61,7 @@ def _stop_at_exit() -> None:
 
 
 def ask(pending: PendingResult) -> None:
+    """Has `pending` polled until it settles. If too many wait already, it is abandoned."""
     with ledger.lock:
         if _poller.has_thread and not _poller.waiting:
             _poller.doorbell.put(None)

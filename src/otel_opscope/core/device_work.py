@@ -24,7 +24,7 @@ stopwatches: dict[str, Callable[[], Any]] = {}
 
 
 class DeviceCall(NamedTuple):
-    """One brick, on the device's clock."""
+    """One call of a brick, timed on the device's clock."""
 
     timer: recorder.Timer
     ns: int
@@ -71,7 +71,7 @@ class SteplessWork:
     _due_ns = 0.0
 
     def is_due(self, untimed: int) -> bool:
-        """`untimed` counts the like pieces of work since one was timed, this one included."""
+        """Whether to time this piece, the `untimed`th of its kind since one was timed."""
         governor = ledger.governor
         if every := governor.trace_every:
             return untimed >= every
@@ -91,14 +91,14 @@ def count_outside_steps(calls: Iterable[DeviceCall]) -> None:
 
 
 def timer_on_device(timer: recorder.Timer, device: str) -> recorder.Timer:
-    """A user's brick, with its costs, on that device's clock."""
+    """Copies a user's brick timer, with its cost, onto that device's clock."""
     own = timer.site
     site = brick_site(own.name, own.category, device, own.dtype, own.bottleneck, "device")
     return recorder.Timer(site, DEVICE_BRICK, None, *cost_of(timer))
 
 
 def begin_own_time() -> recorder.Call:
-    """Until its `end`, time is counted nowhere, and is taken out of the thunk that is open."""
+    """Opens a stretch of our own work, which is taken out of the open thunk and counted nowhere."""
     outside = recorder.current_step.set(None)
     ours = _OURS._begin(0)
     recorder.current_step.reset(outside)
@@ -142,7 +142,7 @@ def is_accelerator(device: str) -> bool:
 
 
 def stopwatch_for(device: str) -> Any:
-    """It has `start_brick` and `start_phase`. None if work on this device cannot be timed."""
+    """Gives what times work on a device, by `start_brick` and `start_phase`, or else None."""
     try:
         find = stopwatches.get(device.partition(":")[0])
         return find() if find and ledger.enabled else None

@@ -1,29 +1,31 @@
-"""Chooses which steps are detailed and traced, so that their cost stays inside the budget.
+"""Chooses which steps are detailed and traced, so that their overhead stays inside the budget.
 
 Under a third of the budget details steps. One kind's come in blocks of N, and one of each, drawn
 before the block starts, is detailed and counts N times. That gives each step a chance of 1/N, keeps
 the estimated count within N of the truth, and cannot fall in time with a periodic fault.
 
 A kind's first blocks are shorter than the budget would allow, so that its bricks are known early.
-They and its first step are paid from a credit, which is given once. An overdraft is paid back by
-longer blocks.
+They and its first step are paid from a credit, which is given once, so a short run is over the
+budget. An overdraft is paid back by longer blocks.
 
-A fifth is an allowance for traces, and for a closer look after a slow step or when step time
-has moved. Ordinary steps are traced only while it is in credit; the rest may borrow.
+A fifth is an allowance for traces, and for a closer look after a slow step or when step time has
+moved. Ordinary steps are traced only while it is in credit; slow and failed ones may borrow.
+Another fifth may go to the spans of requests that we opened ourselves.
 
-While steps stay slower than usual, blocks are shorter, so that the slow time's bricks are known.
-A reserve pays for that. It is refilled with half of what the allowance earns, and with what costly
+While steps stay slower than usual, blocks are shorter, so that the slow time's bricks are known. A
+reserve pays for that. It is refilled with half of what the allowance earns, and with what heavy
 upkeep has taken from the allowance.
 
-Counting every step has a cost too, its upkeep. Where that is high we spend less, down to an eighth,
-so that all that we can time stays under twice the budget, with room left for scrapes.
+*Upkeep* is the overhead of counting every step, which is never throttled. Where it is high we spend
+less, down to an eighth, so that all that we can time stays under twice the budget, with room left
+for scrapes.
 
 A recording is the one exception to the budget. While it runs, each block is just long enough to pay
 for what has been spent, at a far higher rate.
 
 The governor sees few of the steps. It sets each scope's countdown to the next one that it needs,
-and the recorder sums those in between, and cuts the countdown short if they have slowed down.
-The caller holds the ledger's lock.
+and the recorder sums those in between, and cuts the countdown short if they have slowed down. The
+caller holds the ledger's lock.
 """
 
 import math
@@ -41,8 +43,9 @@ _DETAIL_SHARE = 0.3
 _ALLOWANCE_SHARE = 0.2
 # Idle time earns less, since what it earns is spent while the model is busy.
 _IDLE_RATE = 0.1
+# Sampling and upkeep together get this many budgets, but sampling never under this share of one.
 _WITH_UPKEEP, _LEAST_SHARE = 1.3, 1 / 8
-# Where upkeep is costly, so are scrapes and the cache misses that we cause and cannot time.
+# Where upkeep is heavy, so are scrapes and the cache misses that we cause and cannot time.
 _UPKEEP_FACTOR = 2
 _REVIEW_EVERY_NS = 1e9
 _MAX_BLOCK = 1_000_000
@@ -52,18 +55,21 @@ _CREDITED_NS, _MOST_CREDIT_NS = 36e9, 180e6
 _EARLY_BLOCK_SHARE, _REPAYING_FACTOR = 1 / 3, 2
 # The first detailed step also learns each op's cost, so the next is guessed at this share of it.
 _AFTER_FIRST = 1 / 8
+# Against the typical step time: when that counts as having moved, and when one step is slow.
 _MOVED_FACTOR = 1.25
 _SLOW_FACTOR = 2
 # The reserve is the budget of so much time. What is left of it is spread over the second figure.
 _RESERVED_NS, _RESERVE_LASTS_NS = 20e9, 10e9
 # In a slowdown, a detailed step this often is enough.
 _CLOSEST_NS = 0.3e9
+# Urgent traces may borrow the allowance of so much time, or so many of the largest trace.
 _BORROWED_NS = 10e9
 _BORROWED_TRACES = 2
 # What it takes to bring a step here, and the share of the steps' time that mere looking may take.
 _LOOK_NS, _LOOK_SHARE = 600_000, 0.0001
 # A look comes early once steps have taken, in all, so much longer than this factor allows.
 _DRIFT_FACTOR, _PATIENCE_NS = 1.15, 100_000_000
+# So many of a kind's first steps all come here, to learn its typical time.
 _FIRST_STEPS = 16
 # After so many due steps that no model asked to detail, we stop waiting for one.
 _MOST_UNPLANNED = 8
@@ -79,9 +85,12 @@ _RECORDING_RATE = 0.06
 _MOST_SAVED_NS = 5e6
 
 Urgency = Literal["never", "ordinary", "urgent", "always"]
+"""How much a finished step deserves a trace."""
 
 
 class Recording(Protocol):
+    """What the governor needs of a running `opscope record`."""
+
     until_ns: int
 
     def keep(self, step: Any) -> None: ...
@@ -103,10 +112,10 @@ class Pace:
     typical_when_detailed_ns: float = 0.0
     detail_ns: float = 0.0
     overheads_ns: deque[int] = field(default_factory=lambda: deque(maxlen=5))
-    """Those of the latest detailed steps. What slows the steps may have held one up."""
+    """Of the latest detailed steps. Their median is used, as a slowdown may have held one up."""
     slowdown: Slowdown = field(default_factory=Slowdown)
     device_ns: float = 0.0
-    """What a detailed step costs beyond its own wall time: the device's delay, and reading it."""
+    """A detailed step's overhead beyond its wall time: the device's delay, and reading it."""
     owed: int = 0
     """The weight of a step that was drawn but could not be timed. The next one takes it."""
     look_closer: bool = False
@@ -118,7 +127,7 @@ class Pace:
     block_steps: int = 0
     expected_block_ns: float = 0.0
     share_on_credit: float = 1.0
-    """Of the cost of this block's detailed step, what the block's own budget does not pay.
+    """The share of this block's overhead that the block's own budget does not pay.
     It is below 0 while an overdraft is paid back."""
 
     @property
@@ -128,7 +137,7 @@ class Pace:
         return self.detailed > 0 and longer_ns > _MOVED_FACTOR * shorter_ns
 
     def end_block(self) -> None:
-        """Each of its steps has had the same chance, so cutting it short biases nothing."""
+        """Cuts the block short. That biases nothing, since its steps had equal chances."""
         self.block = self.chosen = 0
 
     def learn(self, mean_ns: float, steps: int) -> None:
@@ -140,10 +149,12 @@ class Pace:
 
 
 class Governor:
+    """Keeps one process's accounts: `plan` before a step, `observe` and `count_down` after it."""
+
     def __init__(self, budget: float, trace_every: int | None = None) -> None:
         self.budget, self.trace_every = budget, trace_every
         self.detail_every: dict[str, int] = {}
-        """A fixed N for some step kinds, whatever it costs."""
+        """A fixed N for some step kinds, whatever the overhead."""
         self.recording: Recording | None = None
         self._recording_debt_ns = 0.0
         self.span_ns = 120_000.0
@@ -281,6 +292,7 @@ class Governor:
         scope.slow_ns = max(least_ns, round(_SLOW_FACTOR * pace.typical_ns))
 
     def postpone(self, scope: Scope, weight: int) -> None:
+        """Passes a step's weight on to the next one, since this one cannot be timed."""
         self._pace(scope).owed += weight
 
     def take_postponed(self, scope: Scope) -> int:
@@ -289,6 +301,7 @@ class Governor:
         return owed
 
     def charge_device(self, scope: Scope, overhead_ns: int) -> None:
+        """Charges the overhead of a detailed step that is known only once its device answers."""
         pace = self._pace(scope)
         pace.device_ns += (overhead_ns - pace.device_ns) / (2 if pace.device_ns else 1)
         self._charge_credit(pace, overhead_ns)
@@ -306,10 +319,11 @@ class Governor:
         return is_afforded
 
     def rest_ns(self, overhead_ns: int) -> float:
-        """How long to leave work outside any step alone, after detailing it at this cost."""
+        """How long to leave work outside any step alone, after detailing it with this overhead."""
         return overhead_ns / (self._rate * _DETAIL_SHARE) if self._rate else math.inf
 
     def affords(self, urgency: Urgency) -> bool:
+        """Whether a step of this urgency may be traced now."""
         if urgency == "ordinary":
             return self.budget > 0 and self._allowance_ns >= 0
         return urgency == "always" or (urgency == "urgent" and self._may_borrow())
@@ -320,13 +334,13 @@ class Governor:
         self._largest_trace_ns = max(self._largest_trace_ns, overhead_ns)
 
     def settle_trace(self, planned: int, made: int, spent_ns: float) -> None:
-        """Swaps the estimate for the true cost. A sampler may have refused the step's spans."""
+        """Swaps a trace's estimated overhead for the true one. A sampler may have refused spans."""
         self._allowance_ns = min(0.0, self._allowance_ns + planned * self.span_ns - spent_ns)
         if made and made == planned:
             self.span_ns += (spent_ns / made - self.span_ns) * min(1.0, made / 256)
 
     def _pace(self, scope: Scope) -> Pace:
-        """Brought up to date with the steps that only the recorder has seen."""
+        """Returns a scope's pace, after adding the steps that only the recorder has seen."""
         pace: Pace = scope.pace or Pace()
         scope.pace, (passed, steps, ns) = pace, scope.take_unseen()
         if pace.planned:
@@ -338,6 +352,7 @@ class Governor:
         return pace
 
     def _earn(self, end_ns: int, wall_ns: int, upkeep_ns: int) -> None:
+        """Pays the budget of the time that has passed into the allowance and the reserve."""
         steps_ns, self._unseen_ns = self._unseen_ns + wall_ns, 0
         elapsed_ns = steps_ns if self._last_end_ns is None else max(0, end_ns - self._last_end_ns)
         if self._last_end_ns is None or elapsed_ns:  # one that waited for a device comes late
@@ -362,6 +377,7 @@ class Governor:
         )
 
     def _review(self) -> None:
+        """Lowers the rate of spending by what upkeep has lately taken."""
         left = _WITH_UPKEEP * self.budget - _UPKEEP_FACTOR * self._upkeep_ns / self._busy_ns
         self._rate = min(self.budget, max(left, _LEAST_SHARE * self.budget))
         self._busy_ns = self._upkeep_ns = 0
@@ -376,6 +392,7 @@ class Governor:
         return -self._allowance_ns < max(limit_ns, _BORROWED_TRACES * self._largest_trace_ns)
 
     def _start_block(self, pace: Pace, fixed: int | None) -> None:
+        """Sizes the next block so that its time pays for one detailed step, and draws that step."""
         mean_ns, last_block = max(1.0, pace.block_ns / max(1, pace.block_steps)), pace.block
         affordable_ns = mean_ns * self._rate * _DETAIL_SHARE
         overhead_ns = pace.detail_ns + pace.device_ns
@@ -384,7 +401,7 @@ class Governor:
         early = max(1, int(pace.planned * _EARLY_BLOCK_SHARE))
         if (
             not overhead_ns and pace.planned > pace.ended + 1
-        ):  # a device has yet to say what it costs
+        ):  # a device has yet to give its overhead
             block = needed = min(max(needed, 2 * pace.block), _MAX_BLOCK)
         elif early < needed and self._for_early_ns > overhead_ns:
             block = early
@@ -402,7 +419,7 @@ class Governor:
         pace.block_ns = 0.0
 
     def _shorten_block(self, pace: Pace) -> None:
-        """The reserve pays for the part that is cut off, and for the two looks that it brings."""
+        """Shortens a block in a slowdown. The reserve pays for the cut, and for two more looks."""
         overhead_ns = (
             sorted(pace.overheads_ns)[(len(pace.overheads_ns) - 1) // 2]
             + pace.device_ns

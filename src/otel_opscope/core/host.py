@@ -1,8 +1,8 @@
-"""Gathers the evidence about the host, when the sums are read.
+"""Measures what the machine did to our steps, such as waits for a core, for `opscope why`.
 
-The kernel keeps each thread's times, and forgets them when the thread ends. So the recorder tells
-us of a thread before its first step, and the thread reads its own times as it ends. A plain step
-does nothing else for this.
+It is gathered when the sums are read. The kernel keeps each thread's times, and forgets them when
+the thread ends. So the recorder tells us of a thread before its first step, and the thread reads
+its own times as it ends. A plain step does nothing else for this.
 """
 
 import gc
@@ -26,6 +26,8 @@ _NATIVE_NS, _UNCLAIMED_NS = 1_000_000, 100_000_000
 
 
 class _Thread:
+    """One thread's times as the kernel last gave them, and how much of them has been counted."""
+
     def __init__(self, id: int, prefix: str = "") -> None:
         self.id, self._prefix = id, prefix
         self.times: dict[str, int] = {}
@@ -35,7 +37,7 @@ class _Thread:
         """Since the first step."""
 
     def refresh(self, least_ns: int = 1) -> bool:
-        """False once it has ended."""
+        """Reads its times again, if it has run for `least_ns` more. False once it has ended."""
         if (running_ns := scheduling.running_ns(self.id)) is None:
             return False
         name = f"{self._prefix}running_ns"
@@ -51,7 +53,7 @@ class _Thread:
 
 
 class _Farewell:
-    """Lives as long as its thread. It takes no lock, since the thread is half gone by its end."""
+    """Reads a thread's times as it ends. It takes no lock, as the thread is half gone by then."""
 
     def __init__(self, thread: _Thread, ended: deque[_Thread]) -> None:
         self._thread, self._ended = thread, ended
@@ -67,7 +69,10 @@ class _Farewell:
 
 
 class HostMeter:
-    """Every source is a total that only grows. The ledger's lock guards what is counted of each."""
+    """Adds up `HostTimes`, from sources that are each a total that only grows.
+
+    The ledger's lock guards what has been counted of each.
+    """
 
     def __init__(self) -> None:
         self._has_clocks = self._has_waits = False
@@ -89,6 +94,7 @@ class HostMeter:
         when we last listed the threads."""
 
     def meet_thread(self) -> _Farewell:
+        """Runs before a thread's first step. The recorder keeps the result for its lifetime."""
         thread = _Thread(threading.get_native_id())
         if time.thread_time_ns() > _YOUNG_NS:
             thread.skip_past()
@@ -98,7 +104,7 @@ class HostMeter:
             return _Farewell(self._stepping.setdefault(thread.id, thread), self._ended)
 
     def note_step(self) -> None:
-        """For a step that the governor sees, on any thread that may run ops."""
+        """Starts measuring at the first step, and follows how many threads torch gives an op."""
         if not self._counts:
             self._counts = {"watched_ns": 1}
             self._start()
@@ -108,7 +114,7 @@ class HostMeter:
                 self._counts["op_thread_ns"] = count
 
     def read(self, clear: bool) -> HostTimes:
-        """Since the first step, or the last clearing. A fake clock's steps have no host."""
+        """Gives the times since the first step or the last clearing; none under a fake clock."""
         if self.read_elsewhere:
             return self.read_elsewhere()
         if self._counts:
@@ -121,7 +127,7 @@ class HostMeter:
             return HostTimes(**sums) if recorder.has_real_clock() else HostTimes()
 
     def _start(self) -> None:
-        """All that came before the first step's end, such as loading the model, is left out."""
+        """Takes the first readings, so that what came before, such as loading, is left out."""
         since_ns = recorder.host_now()
         if recorder.on_collection and recorder.on_collection not in gc.callbacks:
             gc.callbacks.append(recorder.on_collection)
@@ -171,7 +177,7 @@ class HostMeter:
         self._sums.update({name: count * passed_ns for name, count in self._counts.items()})
 
     def _growth(self, source: str, total: int) -> int:
-        """0 the first time, and for a reading that another thread's has overtaken."""
+        """What a source has gained: 0 the first time, or if a later reading has overtaken this."""
         earlier = self._latest.get(source, total)
         self._latest[source] = max(earlier, total)
         return max(0, total - earlier)

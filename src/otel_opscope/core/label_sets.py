@@ -10,7 +10,7 @@ from otel_opscope.data.profile import Peaks
 
 
 class RegionSums(recorder.Series):
-    """A brick, thunk, phase, tile or kernel."""
+    """The sums of one brick, thunk, phase, tile or kernel, with the peaks that judge it."""
 
     def __init__(self, kind: int, labels: tuple[str, ...], *, folded: bool) -> None:
         super().__init__()
@@ -29,6 +29,8 @@ class RegionSums(recorder.Series):
 
 
 class EngineLoad(NamedTuple):
+    """What one scheduler last said of its queue and cache. None is unknown."""
+
     active: int | None
     waiting: int | None
     cache_used: float | None
@@ -46,7 +48,7 @@ class Activity(recorder.Activity):
 
 
 class Scope(recorder.Scope):
-    """One model and kind of step."""
+    """The sums of one model and kind of step, and the table of the series timed inside them."""
 
     def __init__(self, model: str, kind: str, activity: Activity) -> None:
         super().__init__(kind, activity)
@@ -63,7 +65,7 @@ class Scope(recorder.Scope):
         self.take_unseen()
 
     def note_detailed(self, step: Any) -> None:
-        """Keeps what reports need to judge the sample, of a counted step with a weight."""
+        """Adds a finished detailed step to the sums by which reports judge the sample's error."""
         weight = step.weight
         if weight == 1 and "squared_weights" not in self.more:
             self.add_more(first_steps=1, first_ns=max(0, step.wall_ns - step.overhead_ns))
@@ -77,6 +79,7 @@ class Scope(recorder.Scope):
         )
 
     def add_more(self, **amounts: int | None) -> None:
+        """Adds to the sums in `more`. An amount of None is unknown, and is left out."""
         sums = self.more
         for name, amount in amounts.items():
             if amount is not None:
@@ -84,7 +87,7 @@ class Scope(recorder.Scope):
 
 
 class RequestSeries(recorder.Series):
-    """Also counts against the bounds that the GenAI conventions advise."""
+    """One of a request's durations, also counted against the GenAI conventions' bounds."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -101,7 +104,10 @@ class RequestSeries(recorder.Series):
 
 
 class RequestSums:
-    """Named as a RequestRow's fields, and in the order of an ended request's times."""
+    """The durations of one label set's requests.
+
+    They are named as a RequestRow's fields, and are in the order of an ended request's times.
+    """
 
     def __init__(self) -> None:
         self.duration = RequestSeries()

@@ -1,4 +1,9 @@
-"""All that the core knows in this process: settings, label sets, drops and overhead."""
+"""All that the core knows in this process: settings, label sets, drops and overhead.
+
+Label sets are capped by `max_label_sets`. Past it, new names fold into `_other`, so totals stay
+right, and the folding is counted. Up to 12 are reserved for that, so a cap below 36 may be
+exceeded.
+"""
 
 import logging
 import os
@@ -45,7 +50,7 @@ class Observer(Protocol):
 
 
 def _came_from_signal_handler(error: Exception) -> bool:
-    """A host's timeout may be raised in the middle of our code, and is then still the host's."""
+    """Whether a host's signal handler raised this, as a timeout may in the middle of our code."""
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
     functions: Any = (getattr(each, "func", each) for each in handlers if callable(each))
     codes = [getattr(each, "__code__", getattr(each.__call__, "__code__", 0)) for each in functions]
@@ -58,6 +63,8 @@ def new_run_id() -> str:
 
 
 class Ledger:
+    """Holds the process's sums by their labels. There is one, `ledger`."""
+
     def __init__(self) -> None:
         # Re-entrant, because a finalizer or signal handler may end a timer while we hold it.
         self.lock = threading.RLock()
@@ -91,13 +98,14 @@ class Ledger:
         self.user_calls = 0
         """Calls of the user's own timers that are not yet in the overhead."""
         self.upkeep_ns = 0
-        """Of the overhead, what every step costs, since the governor last took it."""
+        """The overhead of counting every step, since the governor last took it."""
         self.since_ns, self.run_id = recorder.now(), new_run_id()
         self.no_step = Scope("", NO_STEP, Activity(""))
         self._cached_sites = 0
         self._logged: set[tuple[object, ...]] = set()
 
     def connect(self) -> None:
+        """Gives the recorder its buckets, and the functions that it calls back."""
         scope = self.no_step
         recorder.connect(BOUNDS_NS, scope, scope.table, self.resolve, self.drop, self.fault)
 
@@ -124,7 +132,7 @@ class Ledger:
             self.fault(error)
 
     def note_threads(self) -> None:
-        """On a thread that runs ops. Peaks are of the most threads seen, which no op can beat."""
+        """Judges the CPU by the most threads that an op has had. Call it where ops run."""
         try:
             if (threads := op_threads()) > (self.peak_finder.threads or 0):
                 with self.lock:
@@ -148,22 +156,24 @@ class Ledger:
         return self.observer.span_context(trace) if self.observer else None
 
     def drop(self, what: str, reason: str, count: int = 1) -> None:
+        """Counts a loss in `opscope_dropped_total`."""
         with self.lock:
             self.dropped[what, reason] += count
 
     def spend(self, ns: int) -> None:
+        """Adds our own time to the overhead."""
         with self.lock:
             self.overhead_ns += ns
 
     def take_recorders_overhead(self) -> None:
-        """The caller holds the lock."""
+        """Moves the overhead that the recorder has summed into ours. The caller holds the lock."""
         calls, upkeep_ns, steps = recorder.take_costs()
         self.user_calls += calls
         self.upkeep_ns += upkeep_ns
         self.overhead_ns += upkeep_ns + min(upkeep_ns, steps * _MOST_EVICTED_NS)
 
     def fault(self, error: Exception) -> None:
-        """The one guard between our failures and the host: count each, and log it once."""
+        """Keeps a failure of ours from the host: counts each, and logs it once."""
         if not sys.is_finalizing() and _came_from_signal_handler(error):
             raise error
         self.drop("measurement", "internal_error")
@@ -241,7 +251,7 @@ class Ledger:
             }
 
     def forget_stated_bottlenecks(self) -> None:
-        """Each is stated anew when its site is next resolved."""
+        """Clears the bottlenecks that users gave. Each returns when its timer is next used."""
         with self.lock:
             self._clear_tables()
             for sums in list(self.regions.values()):
@@ -253,7 +263,7 @@ class Ledger:
             scope.table.clear()
 
     def forget_parent(self) -> None:
-        """In a forked child: the parent's other threads are gone, with what they had open."""
+        """Starts a forked child from zero. Its parent's other threads and open work are gone."""
         self.renew_locks()
         self._clear_tables()
         for scope in self.scopes.values():
@@ -283,6 +293,7 @@ class Ledger:
         recorder.renew_lock()
 
     def _has_room(self, spare: int = 0) -> bool:
+        """Whether another label set fits under the cap. The first one also wakes the runtime."""
         guard_exit(self.renew_locks)  # a program may use timers and never call `start`
         if notify := self.on_next_label_set:
             self.on_next_label_set = None

@@ -14,6 +14,7 @@ from functools import cache
 
 @cache
 def guard_exit(renew_locks: Callable[[], None]) -> None:
+    """Has `renew_locks` called at exit, once other threads are frozen. Idempotent."""
     is_renewed = False
 
     def on_collection(*_: object) -> None:

@@ -13,9 +13,10 @@ ledger.on_shutdown.append(_replaced.clear)
 
 
 def chosen_name(found: str) -> str:
-    """The setting `model_name` replaces the first name that is found, wherever that is found again.
+    """Gives the label for a model that we found, which the setting `model_name` may replace.
 
-    Other models keep their own, since sums of different models under one name would mean nothing.
+    It replaces the first name that is found, wherever that is found again. Other models keep their
+    own, since sums of different models under one name would mean nothing.
     """
     wanted = ledger.settings.model_name
     return wanted if wanted and _replaced.setdefault(wanted, found) == found else found
@@ -27,7 +28,7 @@ class Model:
         self._counters: dict[str, StepCounter] = {}
 
     def steps(self, kind: str) -> StepCounter:
-        """Ask once and keep the answer: it stays good across resets and forks."""
+        """Gives the counter for a kind of step. Keep it: it stays good across resets and forks."""
         counters = self._counters
         return counters.get(kind) or counters.setdefault(kind, new_counter(self.name, kind))
 
@@ -43,12 +44,12 @@ class Model:
         return Request((operation, "self_hosted", self.name), waiting, start_ns, parent, True)
 
     def note_steps_elsewhere(self) -> None:
-        """Other models' steps serve its requests, so it has no time between steps."""
+        """Notes that other models' steps serve its requests, so it has no time between steps."""
         with ledger.lock:
             ledger.activity(self.name).has_steps_elsewhere = True
 
     def add_time_between_steps(self, ns: int) -> None:
-        """For an engine that tells of its steps afterwards, so that our own clock cannot say."""
+        """Counts that time for an engine that tells of its steps late, so our clock cannot say."""
         with ledger.lock:
             activity = ledger.activity(self.name)
             activity.has_steps_elsewhere = True
@@ -61,7 +62,7 @@ class Model:
             (sums or ledger.resolve(ledger.scope(self.name, kind), named_site(PHASE, name))).add(ns)
 
     def add_output(self, tokens: int, sequences: int) -> None:
-        """What the open request's steps wrote, once it is known that the caller gets it."""
+        """Counts what the open request wrote, once it is known that the caller gets it."""
         if step := open_step():  # they all ran inside it
             step.imply_tokens(0, tokens)
         elif ledger.enabled:
@@ -82,11 +83,11 @@ class Model:
         cache_used: float | None = None,
         preempted: int | None = None,
     ) -> None:
-        """What a scheduler says of its queue and cache. Several of one name add up.
+        """Takes what a scheduler says of its queue and cache. Several of one name add up.
 
         `active` includes `waiting`, and both stand in for the requests that we count ourselves.
-        With `active` alone, how many wait is unknown.
-        `cache_used` is a share of 1, and `preempted` is how many since the last report.
+        With `active` alone, how many wait is unknown. `cache_used` is a share of 1, and `preempted`
+        is how many since the last report.
         """
         if not ledger.enabled:
             return
@@ -97,12 +98,12 @@ class Model:
                 activity.preemptions = (activity.preemptions or 0) + preempted
 
     def unload(self) -> None:
-        """Its scheduler has stopped, so the last `load` no longer holds."""
+        """Withdraws the last `load`, once the model's scheduler has stopped."""
         with ledger.lock:
             if activity := ledger.activities.get(self.name):
                 activity.engines.pop(id(self), None)
 
     def note_waste(self, standing: Iterable[str], seen: Iterable[str]) -> None:
-        """What is `standing` holds until the next note. What was `seen` was true of one call."""
+        """Notes wasteful settings: `standing` ones hold until the next note, `seen` ones stay."""
         with ledger.lock:
             ledger.close_ups.note_waste(self.name, standing, seen)

@@ -43,6 +43,7 @@ class Patch:
         return current is not self._original and current is not self.replacement
 
     def hold(self) -> None:
+        """Puts the replacement in place, until as many calls of `release` have been made."""
         self._holders += 1
         if self._current() is self._original:
             self._set(self.replacement)
@@ -71,7 +72,7 @@ class Patches:
         self._undo = ExitStack()
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """Calls of `owner.name` go to `wrapper(original, ...)`, whose failures are contained."""
+        """Sends calls of `owner.name` to `wrapper(original, ...)`, and contains its failures."""
         self.replace(owner, name, guarded_wrapper(getattr(owner, name), wrapper))
 
     def replace(self, owner: Any, name: str, replacement: object) -> None:
@@ -93,7 +94,7 @@ class Patches:
 
 
 def guarded_wrapper(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """Whatever `wrapper` does wrong, `original` runs once, and the host gets its outcome."""
+    """Wraps `original`. Whatever `wrapper` does wrong, that runs once and gives its outcome."""
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:

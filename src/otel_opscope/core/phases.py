@@ -13,7 +13,7 @@ from otel_opscope.core.steps import Step, open_step
 
 
 class Phase:
-    """One entry of a phase timer."""
+    """One run of a phase, which `with phase(...) as p` gives."""
 
     stopwatch: Any = None
     """What times it on a CUDA device, while it is open."""
@@ -34,7 +34,7 @@ class Phase:
 
     @property
     def gpu_seconds(self) -> float | None:
-        """Set it in the body, or once afterwards when the device has answered."""
+        """Its GPU time. Set it in the body, or once afterwards when the device has answered."""
         return None if self.gpu_ns is None else self.gpu_ns / 1e9
 
     @gpu_seconds.setter
@@ -51,16 +51,18 @@ class Phase:
 
     @property
     def is_unanswered(self) -> bool:
+        """Whether it may have used a device, and has no GPU time yet."""
         uses_device = self.site.device not in ("", "cpu") or self._unanswered_inside > 0
         return self.gpu_ns is None and uses_device
 
     @property
     def awaits_owner(self) -> bool:
+        """Whether only its user can give its GPU time, and has yet to."""
         is_owners = self.site.device not in ("", "cpu") and not self.is_timed_for_owner
         return self.gpu_ns is None and is_owners
 
     def answer(self, gpu_ns: int, wall_ns: int | None = None) -> None:
-        """After its end, the first answer counts. `wall_ns` stands in for its own wall time."""
+        """Counts an ended phase's GPU time, once. `wall_ns` stands in for its own wall time."""
         with ledger.lock:
             if self.gpu_ns is not None:
                 return
@@ -104,6 +106,8 @@ class Phase:
 
 
 class PhaseTimer(Decorating):
+    """What `phase` returns: a context manager and decorator that threads and tasks may share."""
+
     def __init__(self, site: Site) -> None:
         self._timer = recorder.Timer(site, PHASE, None, *NO_COST)
 
@@ -127,7 +131,7 @@ class PhaseTimer(Decorating):
                 stopwatch.stop(phase)
 
     def record(self, seconds: float, *, gpu_seconds: float | None = None) -> None:
-        """Counts one phase that was measured elsewhere."""
+        """Counts one phase that was measured elsewhere, by its wall `seconds` and `gpu_seconds`."""
         wall_ns = to_ns(seconds)
         gpu_ns = None if gpu_seconds is None else to_ns(gpu_seconds, "gpu_seconds")
         phase = self._new_phase()
@@ -150,7 +154,7 @@ def _open_phase() -> Phase | None:
 
 
 def add_brick_time(device: str, gpu_ns: int) -> None:
-    """A brick that the user measured on a device belongs to the open phase, or else to the step."""
+    """Adds a brick that the user measured on a device to the open phase, or else to the step."""
     step, outer = open_step(), _open_phase()
     if outer is not None:
         outer._bricks_ns = (outer._bricks_ns or 0) + gpu_ns
@@ -166,12 +170,27 @@ def is_in_device_phase() -> bool:
 
 
 def phase(name: str, *, device: object = None) -> PhaseTimer:
-    """Times a coarse segment. Its GPU time is what you set, what CUDA says, or its parts' sum."""
+    """Times a coarse segment of a step, with its GPU time and the gap from that to its wall time.
+
+    Its GPU time is what you set as `gpu_seconds` on the value of the `with`, or what CUDA says, or
+    else the sum of its kernels or of its device-clock bricks, whichever is greater.
+
+    Args:
+        name: The phase's name.
+        device: Where its work runs, as text or a `torch.device`. On CUDA it is timed by two events
+            on the current stream. With any device but the CPU you may set `gpu_seconds` once after
+            the phase has ended; its step's spans wait half a second for that, or until `flush()`.
+    """
     return PhaseTimer(named_site(PHASE, name, device))
 
 
 def kernel(name: str, gpu_seconds: float) -> None:
-    """Counts one execution on a device, in dispatch order."""
+    """Counts one execution on a device, which you measured. A step keeps them in this order.
+
+    Args:
+        name: The kernel's name.
+        gpu_seconds: How long it ran. That adds to the GPU time of the open phase and step.
+    """
     site, gpu_ns = named_site(KERNEL, name), to_ns(gpu_seconds, "gpu_seconds")
     if not ledger.enabled:
         return

@@ -37,10 +37,10 @@ Frozen = dict[recorder.Series, recorder.Series]
 def read_profile(
     *, clear: bool = False, close_up: bool = True, pause: Callable[[], None] | None = None
 ) -> Aggregates:
-    """Everything since the last clearing, as of one moment, so with whole steps only.
+    """Reads everything since the last clearing, as of one moment, so with whole steps only.
 
-    Metrics have no use for the `close_up`, which takes milliseconds. Clearing discards it.
-    `pause` is called after each series has been converted, which is done without the lock.
+    Metrics have no use for the `close_up`, which takes milliseconds. Clearing discards it. `pause`
+    is called after each series has been converted, which is done without the lock.
     """
     ledger.refresh_peaks()
     ns_a_call = _ns_a_call() if _has_user_calls() else 0
@@ -114,7 +114,7 @@ def read_profile(
 
 
 def _float32_peaks(used: Iterable[Peaks]) -> list[Peaks]:
-    """A CPU may only emulate a 16-bit dtype. Advice tells that by the float32 peak."""
+    """Adds the CPU's float32 peak, by which advice tells that a 16-bit dtype is only emulated."""
     measured = (each for each in used if each.bytes_source == "measured")
     if not any(each.dtype in HALF_DTYPES for each in measured):
         return []
@@ -160,7 +160,7 @@ def _reported(name: str) -> dict[str, list[Any]]:
 
 
 def _read(series: recorder.Series) -> tuple[Distribution, dict[str, Any]]:
-    """Its durations, and its other sums under the names of a row's fields."""
+    """Gives a series' durations, and its other sums under the names of a row's fields."""
     sums: dict[str, Any]
     sums, floor, min_ns, max_ns, buckets = series.read()
     count, total_ns = sums.pop("count", 0), sums.pop("total_ns", 0)
@@ -244,7 +244,7 @@ def _has_user_calls() -> bool:
 
 @cache
 def _ns_a_call() -> int:
-    """What one of the user's timers costs here. Timing each call would double it."""
+    """The overhead of one call of a user's timer, measured once. Timing each would double it."""
     return contextvars.Context().run(_calibrate)
 
 

@@ -19,12 +19,17 @@ from otel_opscope.core.sites import (
 
 
 class RegionTimer(recorder.Timer, Decorating):
-    """A context manager and decorator that threads and tasks may share."""
+    """What `brick`, `thunk` and `tile` return: a context manager and decorator.
+
+    Threads and tasks may share one. Nesting is kept for each, up to 1,024 deep, and a new task
+    inherits the step but not the open brick. Outside a step, calls count under the step `none` and
+    make no spans.
+    """
 
     __slots__ = ()
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A model that keeps a timer as an attribute can still be copied and pickled."""
+        """Lets a model that keeps a timer as an attribute be copied and pickled."""
         return type(self), (self.site, self.kind, self.origin, *cost_of(self))
 
     def record(
@@ -39,7 +44,14 @@ class RegionTimer(recorder.Timer, Decorating):
         bytes_out: float | None = None,
         bottleneck: str | None = None,
     ) -> None:
-        """Counts one call that was measured elsewhere. Costs default to the timer's own."""
+        """Counts one call that was measured elsewhere.
+
+        Args:
+            seconds: How long it took.
+            clock: `host`, or `device` for a duration that a GPU measured. A thunk is the host's.
+            flops, bytes, elements, bytes_in, bytes_out, bottleneck: As for `brick`, and by default
+                the timer's own. A tile takes only `flops` and `elements`, and a thunk none.
+        """
         site = self.site
         if site.kind == HOST_BRICK:
             stated = site.bottleneck if bottleneck is None else bottleneck
@@ -60,7 +72,7 @@ class RegionTimer(recorder.Timer, Decorating):
 
 
 class AcceleratorTimer(RegionTimer):
-    """A brick whose body only queues its work. That time is a thunk, and CUDA can give the rest."""
+    """A brick on a GPU. Its body only queues work, so that time is a thunk; CUDA gives the rest."""
 
     __slots__ = ()
 
@@ -104,6 +116,8 @@ class _Costs:
 
 
 class _Issuing:
+    """One open call of an `AcceleratorTimer`."""
+
     stopwatch: Any = None
 
     def __init__(self, timer: AcceleratorTimer) -> None:
@@ -124,17 +138,49 @@ def brick(
     device: object = None,
     bottleneck: str | None = None,
 ) -> RegionTimer:
-    """Times a named op. Give the cost of one call, leaving out any bricks nested in it."""
+    """Times a named op: `with brick("Scan", flops=n):`, or `@brick("Scan")` on a function.
+
+    Its time in the sums leaves out the bricks nested in it on the same clock, so give its cost
+    without theirs. Its span covers the whole. A cost may also be set until the block ends, as in
+    `with brick("Scan") as call: call.flops = n`.
+
+    Every call is counted. The exception is a brick inside an instrumented model that holds that
+    model's own bricks: it is sampled as they are.
+
+    Args:
+        name: Cut at 256 characters. Known names, such as `RmsNorm`, match in any letter case and
+            have a category; `data/vocabulary.py` lists them.
+        category: Its group in reports. By default a known name's own, or else `Other`.
+        flops: The arithmetic of one call. A multiply-add is 2.
+        bytes: The least that one call reads and writes. These two give its floor.
+        elements: How many elements one call handles.
+        bytes_in: The size of its input, for an op that compresses or converts.
+        bytes_out: The size of its output.
+        dtype: What it computes in, as text or a `torch.dtype`. That chooses the peak FLOP/s.
+        device: Where it runs, as text or a `torch.device`; by default the CPU. On an accelerator
+            the host's time counts as a thunk, and on CUDA two events time the brick itself.
+        bottleneck: `compute`, `memory`, `encode`, `host` or `unknown`, in place of our verdict.
+    """
     site = brick_site(name, category, device, dtype, bottleneck)
     kind = AcceleratorTimer if is_accelerator(site.device) else RegionTimer
     return kind(site, HOST_BRICK, None, flops, bytes, elements, bytes_in, bytes_out)
 
 
 def thunk(name: str) -> RegionTimer:
-    """Times the host's work of issuing one op to a device."""
+    """Times the host's work of issuing one op to a device, apart from the device's own time.
+
+    Args:
+        name: The op's name.
+    """
     return RegionTimer(named_site(THUNK, name), THUNK, None, None, None, None, None, None)
 
 
 def tile(level: str, *, elements: float | None = None, flops: float | None = None) -> RegionTimer:
-    """Times a `macro`, `midi` or `micro` block of a kernel, with the tiles inside it."""
+    """Times one block of a kernel that works in blocks. Its time includes the tiles inside it.
+
+    Args:
+        level: `macro`, `midi` or `micro`, from the largest to the smallest.
+        elements: How many elements one block has.
+        flops: The arithmetic of one block.
+    """
     return RegionTimer(named_site(TILE, level), TILE, None, flops, None, elements, None, None)

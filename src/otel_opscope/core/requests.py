@@ -28,14 +28,18 @@ def open_request() -> "Request | None":
 
 
 def error_name(error: BaseException | None) -> str:
-    """Only the type: a message may quote a prompt."""
+    """The `error` label for an exception: only its type, since a message may quote a prompt."""
     if error is None or type(error).__name__ in NOT_FAILURES:
         return ""
     return as_label(type(error).__name__, "error")
 
 
 class Request(recorder.RequestClock):
-    """One request in flight. The recorder updates it for each step that serves it."""
+    """One request in flight. Each step that serves it updates its times and tokens.
+
+    Its histograms are exact. One that an engine opened has a span only as the budget allows, unless
+    it failed, has a traced step or has a parent span.
+    """
 
     outer: "Request | None" = None
     has_traced_step = False
@@ -61,9 +65,9 @@ class Request(recorder.RequestClock):
         handed_context: object = None,
         is_automatic: bool = False,
     ) -> None:
-        """`labels` are the operation, provider and model.
+        """Opens it. `labels` are the operation, provider and model.
 
-        `handed_context` is that of the thread or process which handed it to this one.
+        `handed_context` is the span context of the thread or process which handed it to this one.
         """
         self.labels, self._handed_context, self.is_automatic = labels, handed_context, is_automatic
         self._was_queued = waiting
@@ -86,13 +90,17 @@ class Request(recorder.RequestClock):
 
     @cached_property
     def record(self) -> RequestStart:
+        """What its span, and those of its traced steps, need to know of its start."""
         context = ledger.span_context(self._trace)
         if self._handed_context and not getattr(context, "is_valid", False):
             context = self._handed_context
         return RequestStart(next(_ids), *self.labels, self.start_ns + self.unix_offset_ns, context)
 
     def add_tokens(self, input: int = 0, output: int = 0) -> None:
-        """This request's usage, for steps that serve several. It replaces what steps pass on."""
+        """Adds `input` and `output` tokens to its usage, for steps that serve several requests.
+
+        From then on, it no longer takes tokens from its steps.
+        """
         input, output = to_count(input, "input"), to_count(output, "output")
         if not self.counts_own_tokens:
             self.counts_own_tokens, self.tokens_a_sequence = True, 0.0
@@ -122,11 +130,11 @@ class Request(recorder.RequestClock):
             self._omitted_phases += 1
 
     def stop_waiting(self) -> None:
-        """Its first step does this; call it yourself if your steps do not name their requests."""
+        """Ends its wait. Its first step does this, so call it only if steps do not name it."""
         self.serve(recorder.now())
 
     def end(self, error: BaseException | None = None) -> None:
-        """Ends it, from any thread. Only the first call counts."""
+        """Ends it, from any thread. With an `error` it has failed. Only the first call counts."""
         self.end_at(recorder.now(), "" if error is None else error_name(error))
 
     def end_at(self, end_ns: int, error: str) -> None:
@@ -179,7 +187,11 @@ class Request(recorder.RequestClock):
         )
 
     def _times(self) -> RequestTimes:
-        """The parts that are known add up to the whole, if a step served it."""
+        """Divides its time into parts that add up to the whole, if a step served it.
+
+        It waits until its first step, is in prefill until its first token, and then decodes. Other
+        requests' prefill that held it up is taken out of the last two.
+        """
         start_ns, end_ns, first_token_ns = self.start_ns, self.end_ns, self.first_token_ns
         if self.served_ns is None:
             return RequestTimes()
@@ -199,16 +211,18 @@ class Request(recorder.RequestClock):
 
 
 class RequestTimer(Decorating):
+    """What `request` returns: a context manager and decorator that threads and tasks may share."""
+
     def __init__(self, labels: tuple[str, str, str], waiting: bool) -> None:
         self.labels, self.waiting = labels, waiting
         self._entered: list[Request] = []
 
     def start(self) -> Request:
-        """A request that outlives this block of code: pass it to `step`, and `end` it yourself."""
+        """Opens a request that outlives a block. Pass it to `step`, and `end` it yourself."""
         return Request(self.labels, self.waiting)
 
     def record(self, seconds: float) -> None:
-        """Counts one request that was measured elsewhere."""
+        """Counts one request that was measured elsewhere, and took `seconds`."""
         duration_ns, now_ns = to_ns(seconds), recorder.now()
         Request(self.labels, self.waiting, now_ns - duration_ns).end_at(now_ns, "")
 
@@ -239,7 +253,17 @@ def request(
     provider: str = "self_hosted",
     waiting: bool = False,
 ) -> RequestTimer:
-    """Times a request. With `waiting`, it also counts as waiting until a step serves it."""
+    """Times a request: its duration, its time to the first token, and its time for each later one.
+
+    Steps inside the block serve it, and pass their tokens on to it. For a request that outlives a
+    block, use `request(...).start()`.
+
+    Args:
+        model: Its `model` label, which the steps that serve it take by default.
+        operation: Its `gen_ai.operation.name`, such as `chat` or `embeddings`.
+        provider: Its `gen_ai.provider.name`.
+        waiting: Whether it also counts as waiting in a queue, until a step serves it.
+    """
     labels = (
         as_label(operation, "operation", required=True),
         as_label(provider, "provider", required=True),

@@ -1,4 +1,4 @@
-"""The settings that a process runs with. `runtime/settings.py` reads them."""
+"""The settings of a process. `api.start` describes each, and `runtime/settings.py` reads them."""
 
 from dataclasses import dataclass
 

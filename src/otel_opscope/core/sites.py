@@ -1,4 +1,4 @@
-"""What a timer is called: checked once, then shared by every timer of that name."""
+"""Sites: a timer's kind and labels, checked once and then shared by every timer that has them."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,7 +23,7 @@ _CACHED_SITES = 2048
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """Hashed by identity, which is what makes the recorder's look-up cheap."""
+    """A timer's kind and labels. It is hashed by identity, so the recorder's look-up is cheap."""
 
     kind: int
     name: str
@@ -63,7 +63,7 @@ class Op(NamedTuple):
 def op_timer(
     op: Op, cost: tuple[int | None, int | None, str | None] | None = None
 ) -> recorder.Timer:
-    """`cost` is its FLOPs, bytes and shape. Off the CPU, an op is on its device's clock."""
+    """Makes an op's timer from its FLOPs, bytes and shape. Off the CPU, it has a device clock."""
     flops, moved, shape = cost or (None, None, None)
     if op.device is None:
         site = named_site(THUNK, op.brick)

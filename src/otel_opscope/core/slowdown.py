@@ -13,6 +13,12 @@ _BECOMES_USUAL_NS = 120e9
 
 
 class Slowdown:
+    """Compares each short spell of one kind's steps with the median of recent healthy spells.
+
+    A slowdown that lasts for two minutes becomes the usual speed. Time between steps is not
+    watched, since no brick could explain it.
+    """
+
     def __init__(self) -> None:
         self.usual_ns = math.inf
         self._means_ns: deque[float] = deque(maxlen=_USUAL_SPELLS)
@@ -25,7 +31,7 @@ class Slowdown:
         return self._slow_spells >= _SPELLS_TO_BE_SURE
 
     def add(self, ns: float, steps: int) -> bool:
-        """True if these steps make it sure."""
+        """Takes some steps and their total time. True if they make a slowdown sure."""
         self._spell_ns, self._spell_steps = self._spell_ns + ns, self._spell_steps + steps
         if self._spell_ns < _SPELL_NS or self._spell_steps < _SPELL_STEPS:
             return False

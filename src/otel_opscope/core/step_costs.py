@@ -1,4 +1,4 @@
-"""What a model's passes cost, judged by whichever peaks are known when each step ends."""
+"""Gives every step FLOPs, bytes and a floor from its counts, though none of its ops is timed."""
 
 from collections.abc import Iterable
 from weakref import WeakSet
@@ -11,14 +11,17 @@ _judged: "WeakSet[StepCosts]" = WeakSet()
 
 
 class StepCosts(recorder.StepCosts):
-    """An engine teaches it a model's cost, and has it `charge` each step before the step ends."""
+    """One model's cost. An engine teaches it that, and has it `charge` each step before its end.
+
+    Floors are by whichever peaks are known when each step ends.
+    """
 
     _device: str | None = None
     _dtypes: tuple[str, ...] = ()
     peaks: tuple[Peaks, ...] = ()
 
     def run_on(self, device: str | None, dtypes: Iterable[str]) -> None:
-        """Where its products are computed, and in what. With no one device, there is no floor."""
+        """Says where the model computes, and in what. With no one device, there is no floor."""
         ledger.note_threads()
         with ledger.lock:
             self._device, self._dtypes = device, tuple(dtypes)

@@ -1,4 +1,8 @@
-"""A step's GPU time: what adds up to it, and how it is counted when it comes after the step."""
+"""A step's GPU time: what adds up to it, and how it is counted when it comes after the step.
+
+The host never waits for a device. A step's time and tokens count at its end. Its bricks and spans
+wait for `device_poller` to find the answer, and a lost answer is a counted drop.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -28,6 +32,8 @@ class Contents(NamedTuple):
 
 
 class StepWithGpuTime(recorder.Step):
+    """The part of a `Step` that deals with phases, kernels and devices."""
+
     gpu_ns: int | None = None
     loose_kernel_ns: int | None = None
     device: DeviceWork | None = None
@@ -72,6 +78,11 @@ class StepWithGpuTime(recorder.Step):
             self.count_gpu_time()
 
     def known_gpu_ns(self) -> int | None:
+        """Its GPU time, or None while any part is unknown.
+
+        It is what was set or measured, or else the sum of its phases and of the kernels or bricks
+        outside them.
+        """
         work = self.device
         if self.gpu_ns is not None or not (self.phases or self.kernels or work):
             return self.gpu_ns
@@ -115,7 +126,7 @@ class StepWithGpuTime(recorder.Step):
         return self.weight or 0
 
     def begin_timing(self, timing: object, stop: Callable[[], None], *, slows: bool) -> None:
-        """An engine now times all its work on a device. `stop` is called once that is issued."""
+        """Notes that an engine times all its device work. `stop` is called once that is issued."""
 
         def before_end() -> None:
             work.timing = work.before_end = None
@@ -127,7 +138,7 @@ class StepWithGpuTime(recorder.Step):
             work.slowed, work.usual_ns = True, self._usual_ns()
 
     def expect_answer(self, *, with_bricks: bool = False) -> None:
-        """Its GPU time and its spans wait until `answered` has been called as often as this."""
+        """Holds back its GPU time and its spans until one more call of `answered`."""
         with ledger.lock:
             work = self.device_work()
             work.awaited += 1
@@ -142,8 +153,9 @@ class StepWithGpuTime(recorder.Step):
         overhead_ns: int = 0,
         lost: bool = False,
     ) -> None:
-        """`gpu_ns` is that of all that the engine timed, and `overhead_ns` is paid from the budget.
+        """Takes one answer from a device. The last that was expected completes the step.
 
+        `gpu_ns` is that of all that the engine timed, and `overhead_ns` is paid from the budget.
         Calls that are `is_loose` are in no phase and no `gpu_ns`, so they add to its GPU time.
         """
         work, calls = self.device_work(), list(calls)
@@ -167,7 +179,7 @@ class StepWithGpuTime(recorder.Step):
             self._hand_on()
 
     def count(self, end_ns: int) -> bool:
-        """Until its bricks come, readers see it as a step that was not detailed."""
+        """Counts the step. Until its device's bricks come, readers see it as not detailed."""
         work, weight = self.device, self.weight
         if not (work and work.awaited and work.awaits_bricks) or weight == 0:
             return super().count(end_ns)
@@ -188,7 +200,7 @@ class StepWithGpuTime(recorder.Step):
         return is_new
 
     def count_gpu_time(self) -> None:
-        """Called as it ends, and again whenever some GPU time arrives after that."""
+        """Adds its GPU time and gap to the sums, once: at its end, or at a later answer."""
         with ledger.lock:
             if not (self.is_counted and ledger.enabled):
                 return
@@ -222,6 +234,7 @@ class StepWithGpuTime(recorder.Step):
         return found
 
     def keep(self, records: list[Any], record: object, what: str) -> None:
+        """Adds to one of its lists. Past `MAX_KEPT` that is a counted drop; sums stay exact."""
         self.is_watched = True
         if len(records) < MAX_KEPT:
             records.append(record)
@@ -229,7 +242,7 @@ class StepWithGpuTime(recorder.Step):
             ledger.drop(what, "step_full")
 
     def _end_gpu_work(self) -> bool:
-        """True if the runtime is to hear of the step only once a device has answered."""
+        """Counts what is known at its end. True if its spans must wait for a device's answer."""
         work = self.device
         if self.phases:
             self.scope.add_more(
@@ -276,7 +289,7 @@ class StepWithGpuTime(recorder.Step):
             ledger.observer.step_ended(self)
 
     def _live_scope(self) -> Scope:
-        """A reset may have freed the one that it ran in."""
+        """The scope to add late sums to. A reset may have freed the one that it ran in."""
         scope: Scope = self.scope
         return scope if scope.is_live else ledger.scope(self.model, self.kind)
 

@@ -52,7 +52,7 @@ def span_count(step: Step, *, with_kernel_spans: bool) -> int:
 
 
 def thunk_totals(step: Step) -> tuple[ThunkTotal, ...]:
-    """By name, since the two recorders list a step's totals in different orders."""
+    """Sums a step's thunks, sorted by name, since the two recorders order them differently."""
     totals = sorted(
         (sums.labels[2], n, ns) for sums, n, ns in step.contents.totals if sums.kind == THUNK
     )
@@ -68,6 +68,7 @@ def _phase_records(step: Step) -> tuple[PhaseRecord, ...]:
 
 
 def _whole(step: Step, thunk_ns: int) -> Region:
+    """Describes the step itself, with its bricks' total cost and its bottleneck."""
     # Where the model's bricks went untimed, the sums would be only the user's own.
     _, totals, cost, bricks_floor_ns = step.contents
     sums_of_bricks = (None,) * 6 if step.weight == 0 else (*cost, bricks_floor_ns)
@@ -105,6 +106,7 @@ def _whole(step: Step, thunk_ns: int) -> Region:
 
 
 def _regions(step: Step, with_kernel_spans: bool) -> tuple[Region, ...]:
+    """Describes each call that becomes a span, parents first, and then the device's calls."""
     calls = step.contents.calls
     thunk_ns: Counter[int] = Counter()
     for position in range(len(calls) - 1, -1, -1):

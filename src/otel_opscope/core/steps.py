@@ -20,11 +20,14 @@ _CACHED_COUNTERS = 1024
 
 
 class Step(StepWithGpuTime):
-    """An open step, from a counter's `begin`. `end` counts it. No `__init__` is run for it."""
+    """One step, which `with step(...) as s` or a counter's `begin` gives. `end` counts it.
+
+    The recorder makes it without running any `__init__`.
+    """
 
     error = ""
     detail_ns = 0
-    """What detailing it cost outside its own duration."""
+    """The overhead of detailing it, outside its own duration."""
 
     @property
     def tokens(self) -> tuple[int, int] | None:
@@ -49,18 +52,18 @@ class Step(StepWithGpuTime):
         return op_timer(op, cost)._begin(self.weight or 0)
 
     def start_after(self, detail_ns: int) -> None:
-        """Restarts its clock once the engine is ready, having spent so long on detailing it."""
+        """Restarts its clock once the engine, having spent `detail_ns`, is ready to detail it."""
         self.start_ns, self.detail_ns = recorder.now(), detail_ns
         recorder.spare_upkeep(detail_ns)
 
     def add_overhead(self, ns: int) -> None:
-        """So much of its own time went to detailing it."""
+        """Notes that `ns` of its own time went to detailing it."""
         self.overhead_ns += ns
         self.is_watched = True
         recorder.spare_upkeep(ns)
 
     def add_tokens(self, input: int = 0, output: int = 0) -> None:
-        """Adds to its tokens, before or after its end."""
+        """Adds `input` tokens read and `output` tokens written, before or after its end."""
         input, output = to_count(input, "input"), to_count(output, "output")
         is_late = self.ended
         self.input_tokens = (self.input_tokens or 0) + input
@@ -81,32 +84,32 @@ class Step(StepWithGpuTime):
                     ledger.drop("request_tokens", "late")
 
     def stop_issuing(self) -> None:
-        """The host has done its part. The step stays open, and this thread may begin the next."""
+        """Notes that the host has done its part. It stays open, and the next step may begin."""
         if self.device and self.device.before_end:
             self.device.before_end()
         self.set_aside()
 
     def set_context(self, tokens: int) -> None:
-        """For a step that began without knowing it."""
+        """Gives it its context tokens, if it began without knowing them."""
         with ledger.lock:
             self.context_tokens = tokens
             if self.is_counted and ledger.enabled:
                 self._live_scope().add_more(context_tokens=tokens)
 
     def add_padding(self, tokens: int) -> None:
-        """Likewise."""
+        """Counts its padding tokens, before or after its end."""
         with ledger.lock:
             if ledger.enabled:
                 self._live_scope().add_more(padding_tokens=tokens)
 
     def add_drafts(self, accepted: int, rejected: int) -> None:
-        """Likewise."""
+        """Counts its accepted and rejected draft tokens, before or after its end."""
         with ledger.lock:
             if ledger.enabled:
                 self._live_scope().add_more(accepted_drafts=accepted, rejected_drafts=rejected)
 
     def end_watched(self, error: BaseException | None, end_ns: int) -> None:
-        """The recorder's `end` calls this for any step that is not plain."""
+        """Counts a step that is not plain, and tells the runtime. The recorder's `end` calls it."""
         work, is_held = self.device, False
         if work and work.before_end:
             work.before_end()
@@ -145,7 +148,7 @@ else:
 
 
 def end_abandoned(outer: Step | None, error: BaseException) -> None:
-    """An interrupt can come between any two lines, and leave a step open inside `outer`."""
+    """Ends a step that an interrupt, which can come between any two lines, left open in `outer`."""
     if (step := open_step()) is not None and step is not outer and step.outer is outer:
         step.end(error=error)
 
@@ -167,6 +170,8 @@ def _users_counter(model: str, kind: str) -> StepCounter:
 
 
 class StepTimer(Decorating):
+    """What `step` returns: a context manager and decorator that threads and tasks may share."""
+
     def __init__(
         self,
         model: str | None,
@@ -206,7 +211,14 @@ class StepTimer(Decorating):
         output_tokens: int | None = None,
         gpu_seconds: float | None = None,
     ) -> None:
-        """Counts one step that was measured elsewhere."""
+        """Counts one step that was measured elsewhere. Leave out what you do not know.
+
+        Args:
+            seconds: Its wall time.
+            input_tokens: The tokens that it read.
+            output_tokens: The tokens that it wrote.
+            gpu_seconds: Its GPU time.
+        """
         wall_ns = to_ns(seconds)
         given = Step()  # checks the arguments before anything is opened
         given.gpu_seconds = gpu_seconds
@@ -238,7 +250,18 @@ def step(
     context_tokens: int | None = None,
     requests: Iterable[Request] | None = None,
 ) -> StepTimer:
-    """Times a step. It serves `requests`, or else the request that is open, and takes its model."""
+    """Times one pass of a model over a batch. The timers inside it count under its model and kind.
+
+    The value of the `with` has `add_tokens(input=, output=)`, and a `gpu_seconds` that you may set.
+    Every step is counted, and some become spans, as the budget allows.
+
+    Args:
+        kind: Its `step` label, such as `prefill` or `decode`.
+        model: Its `model` label; by default that of its first request.
+        sequences: How many sequences or rows its batch has.
+        context_tokens: The tokens of context that those sequences have, added up.
+        requests: Those that it serves, from `request(...).start()`; by default the open one.
+    """
     served = None if requests is None else tuple(requests)
     if served and not all(isinstance(request, Request) for request in served):
         raise TypeError("requests must come from `with opscope.request() as ...` or its `start()`")

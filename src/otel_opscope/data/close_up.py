@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, TypeVar
 from otel_opscope.data.vocabulary import FOLDED
 
 MAX_LAYERS, MAX_SHAPES = 256, 64
-"""For each brick. The rest are summed as one."""
+"""How many are kept for each brick. The rest are summed as one."""
 LATEST, SLOWEST, WITH_BARS = 24, 6, 2
-"""For each kind of step. The latest two and the slowest two of those with bars keep them."""
+"""How many steps of each kind are kept, and how many of each of those two groups keep bars."""
 MAX_BARS = 1000
 _RECENT_NS = 300 * 10**9
 When = TypeVar("When", bound=tuple[Any, ...])
@@ -39,7 +39,7 @@ class Choice(NamedTuple):
     """The most that stay for that reason, as steps that only get quicker would all stay."""
 
     def among(self, steps: Iterable[When]) -> list[When]:
-        """The chosen, the oldest first."""
+        """Gives the steps to keep, the oldest first."""
         newest_first = sorted(steps, key=lambda when: when[:2], reverse=True)
         places: list[int] = []
         later_ns = [-1] * self.slowest_of_late  # a heap of the slowest that came later
@@ -132,7 +132,7 @@ class CloseUp:
         )
 
     def since(self, earlier: "CloseUp") -> "CloseUp":
-        """What was added. Steps are told apart by when they ended."""
+        """What was added after `earlier`. Steps are told apart by when they ended."""
         seen = {step[:3] for step in earlier.steps}
         return CloseUp(
             tuple(_grown(self.layers, earlier.layers)),
@@ -151,7 +151,7 @@ def shares_of(times: Iterable[tuple[str, str, int]]) -> tuple[Share, ...]:
 
 
 def shown_steps(steps: Iterable[KeptStep]) -> tuple[KeptStep, ...]:
-    """The latest and the slowest, without those that are kept only for a shorter span."""
+    """The steps that a page shows: the latest and slowest, not those kept for a shorter span."""
     return tuple(_chosen_steps(steps, Choice(LATEST, SLOWEST), Choice(WITH_BARS, WITH_BARS)))
 
 
@@ -175,6 +175,7 @@ def _plus(first: Part, second: Part, sign: int = 1) -> Part:
 
 
 def _first_parts(parts: Iterable[Part], most: int, order: Callable[[str], Any]) -> tuple[Part, ...]:
+    """Sums like parts, keeps each brick's first `most` in `order`, and folds the rest into one."""
     by_brick: dict[tuple[str, ...], dict[str, Part]] = defaultdict(dict)
     for part in parts:
         named = by_brick[part[:4]]

@@ -14,7 +14,7 @@ class _StartedAfresh(Exception):
 
 
 def since(later: AnyProfile, earlier: Aggregates) -> AnyProfile:
-    """The rows that grew, by how much. After a reset or a restart, it is `later` itself.
+    """Gives the rows that grew, by how much. After a reset or a restart, it gives `later` itself.
 
     A restart shows only while some sum, such as the wall time, is below the old process's.
     """

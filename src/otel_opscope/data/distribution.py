@@ -76,6 +76,8 @@ def _extreme(pick: Callable[[list[int]], int], values: list[int | None]) -> int 
 
 @dataclass(frozen=True)
 class Distribution:
+    """Some durations: their count, sum, extremes and histogram."""
+
     count: int = 0
     total_ns: int = 0
     min_ns: int | None = None

@@ -1,4 +1,4 @@
-"""The aggregate of everything timed."""
+"""A profile's sums, and the peaks that its floors were judged by."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -81,13 +81,14 @@ class Aggregates:
 
     @property
     def tokens(self) -> dict[str, int]:
+        """The `input` and `output` tokens of all steps."""
         return {
             "input": sum(row.input_tokens or 0 for row in self.steps),
             "output": sum(row.output_tokens or 0 for row in self.steps),
         }
 
     def bricks_by_name(self) -> tuple[BrickRow, ...]:
-        """One row a name, whatever its other labels."""
+        """The bricks, summed into one row for each name, whatever their other labels."""
         blank: dict[str, Any] = {label: "" for label in BrickRow.LABELS if label != "name"}
         return merge_rows(replace(row, **blank) for row in self.bricks if row.count)
 
@@ -98,7 +99,7 @@ class Aggregates:
 
     @classmethod
     def merge(cls: type[AnyProfile], profiles: Iterable["Aggregates"]) -> AnyProfile:
-        """The exact sum of some profiles, whatever their order."""
+        """Returns the exact sum of `profiles`, whatever their order."""
         parts = list(profiles)
         for part in parts:
             if not isinstance(part, Aggregates):

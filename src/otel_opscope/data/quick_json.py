@@ -1,4 +1,4 @@
-"""JSON that a serving process writes every few seconds."""
+"""Fast JSON, for what a serving process writes every few seconds."""
 
 import contextlib
 import json

@@ -46,6 +46,8 @@ class TimedRow(Row):
 
 @dataclass(frozen=True, kw_only=True)
 class StepRow(TimedRow):
+    """The sums of one model's steps of one kind."""
+
     LABELS = ("model", "step")
     model: str
     step: str
@@ -125,7 +127,7 @@ class StepRow(TimedRow):
 
     @property
     def padding_share(self) -> float | None:
-        """Of the positions computed. Each beam is padded, and is context but not input."""
+        """Padding's share of the positions computed. Each beam is padded, but is not input."""
         real = max(self.computed_tokens, self.context_tokens or 0)
         return self.padding_tokens and self.padding_tokens / (self.padding_tokens + real)
 
@@ -145,6 +147,8 @@ def gpu_sums(wall_ns: int, gpu_ns: int | None, thunk_ns: int, our_ns: int = 0) -
 
 @dataclass(frozen=True, kw_only=True)
 class RegionRow(TimedRow):
+    """The sums of one named thing that is timed in steps, such as a thunk or a kernel."""
+
     LABELS: ClassVar[tuple[str, ...]] = ("model", "step", "name")
     model: str
     step: str
@@ -159,6 +163,8 @@ class RegionRow(TimedRow):
 
 @dataclass(frozen=True, kw_only=True)
 class BrickRow(RegionRow):
+    """The sums of one brick. Its time leaves out the bricks nested in it on the same clock."""
+
     LABELS = ("model", "step", "name", "category", "clock", "device", "dtype")
     category: str
     clock: str
@@ -187,6 +193,7 @@ class BrickRow(RegionRow):
 
     @property
     def intensity(self) -> float | None:
+        """Its FLOPs for each byte."""
         if self.flops is None or not self.bytes or self.half_costed:
             return None
         return self.flops / self.bytes
@@ -252,6 +259,8 @@ class RequestRow(TimedRow):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelRow(Row):
+    """What a model has beside its steps: time with requests but no step, and preemptions."""
+
     LABELS = ("model",)
     model: str
     between_steps_ns: int = 0
@@ -260,6 +269,8 @@ class ModelRow(Row):
 
 @dataclass(frozen=True, kw_only=True)
 class DropRow(Row):
+    """How much of something was lost or left out, and why."""
+
     LABELS = ("what", "reason")
     what: str
     reason: str

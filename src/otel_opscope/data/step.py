@@ -36,7 +36,7 @@ class Region(NamedTuple):
 
     @property
     def gap_ns(self) -> int | None:
-        """A step's own time leaves out the delay that we caused."""
+        """Its wall time less its GPU time. A step's leaves out the delay that we caused."""
         wall_ns = self.self_ns if self.kind == "step" else self.duration_ns
         return None if self.gpu_ns is None else max(0, wall_ns - self.gpu_ns)
 
@@ -86,7 +86,7 @@ class RequestStart:
 
 
 class RequestTimes(NamedTuple):
-    """How a request's time divided. None is unknown."""
+    """The parts of a request's time, which add up to its duration. None is unknown."""
 
     waiting_ns: int | None = None
     prefill_ns: int | None = None

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Gemm(NamedTuple):
+    """Matrix products of one shape, M by K times K by N."""
+
     m: int
     k: int
     n: int
@@ -14,7 +16,7 @@ class Gemm(NamedTuple):
 
 
 def gemms_of(shape: str | None) -> tuple[Gemm, ...]:
-    """From a cost's shape, which is `MxKxN` for a product."""
+    """Gives the product that a cost's shape describes as `MxKxN`, if it has one."""
     sizes = [map(int, shape.split("x"))] if shape else []
     return tuple(Gemm(m, k, n, 1, 2 * m * k * n) for m, k, n in sizes)
 
@@ -41,6 +43,8 @@ class Workload:
 
 @dataclass(frozen=True)
 class Footprint:
+    """How large a model is, in parameters and in bytes of memory."""
+
     parameters: int
     active_parameters: int | None
     """Less the experts that a token does not go to, and the parts that are not run."""

@@ -28,6 +28,8 @@ _HANDOVER_SECONDS = 10.0
 
 
 class Origin(NamedTuple):
+    """Where work came from: the span and the request that were open when it was handed over."""
+
     context: object
     request: Request | None = None
     operation: str | None = None
@@ -44,6 +46,7 @@ def install(host: Host) -> None:
 
 @contextmanager
 def coming_from(origin: Origin | None) -> Iterator[None]:
+    """Makes requests that begin in this block belong to `origin`."""
     token = handed_origin.set(origin)
     try:
         yield
@@ -77,8 +80,10 @@ class Serving:
 
 
 def find_request(model: Model, operation: str) -> tuple[Request, bool]:
-    """The request that is open here, or on the thread that handed us the work, or else a new one,
-    and whether it is new."""
+    """Returns the request that a call serves, and whether it was opened just now.
+
+    That is the one that is open here, or on the thread that handed us the work, or else a new one.
+    """
     if (request := current_request.get()) is not None and not request.ended:
         return request, False
     origin = handed_origin.get() or (_take_starter() if _started_by else None)
@@ -90,6 +95,7 @@ def find_request(model: Model, operation: str) -> tuple[Request, bool]:
 
 
 def _take_starter() -> Origin | None:
+    """Gives, once, the origin of whoever started this thread, if that was only moments ago."""
     origin, since = _started_by.pop(threading.current_thread(), (None, 0.0))
     return origin if time.monotonic() - since < _HANDOVER_SECONDS else None
 

@@ -1,8 +1,16 @@
-"""All that an engine may use of the core. docs/contributing.md shows how to write one.
+"""All that an engine may use of the core. An engine is a module that times one library.
 
 An engine owns boundaries, counts and op times. The core owns sampling, weights, overhead, locks and
 forks. So an engine asks its `Host` for a `Model`, keeps that model's `StepCounter` for each kind of
 step, and calls `begin` and `end`. Where `step.plan()` is above 0, it also times the step's ops.
+
+To add one:
+  - Import only this file, `ops`, `data` and any engine that yours builds on.
+  - Add a row to `runtime/attach/bootstrap/opscope_engines.py`.
+  - Change the library only through the `Host`, so that the change is guarded and can be undone.
+  - Name and cost ops with `ops.table.op_rule`, and whole steps with a `StepCosts`.
+  - For a server that batches, tell an `engines.scheduler.Scheduler` what each batch holds.
+  - Leave out a count that you do not know. It is then absent, where 0 would be untrue.
 """
 
 import sys
@@ -36,13 +44,13 @@ __all__ = [
 
 
 class Engine(Protocol):
-    """A module. The table in `opscope_engines.py` names the import that triggers it."""
+    """What an engine's module has. `opscope_engines.py` names the import that installs it."""
 
     def install(self, host: "Host") -> None: ...
 
 
 class Host(Patches):
-    """The process, as one engine changes it. `opscope doctor` lists each change."""
+    """One engine's changes to the process. `opscope doctor` lists them, and `undo` undoes them."""
 
     @staticmethod
     def model(name: str) -> Model:
@@ -77,7 +85,7 @@ def is_enabled() -> bool:
 
 
 def rest_ns(overhead_ns: int) -> float:
-    """How long the budget takes to pay for detail that no step's plan asked for. May be inf."""
+    """How long the budget takes to pay for detail that no step's plan asked for. It may be inf."""
     return ledger.governor.rest_ns(overhead_ns)
 
 
@@ -89,7 +97,7 @@ def current_span() -> object:
 
 
 def patch_lock() -> AbstractContextManager[object]:
-    """Hold it to change what threads share: a `Patch`, or the host's models."""
+    """The lock to hold while changing what threads share: a `Patch`, or the host's models."""
     return patches.lock
 
 

@@ -28,7 +28,7 @@ def thread_ids() -> set[int]:
 
 
 def core_count(threads: Iterable[int]) -> int:
-    """Of those that any of them may run on."""
+    """How many cores any of these threads may run on."""
     cores: set[int] = set()
     for thread in threads if hasattr(os, "sched_getaffinity") else ():
         with contextlib.suppress(OSError):  # it has ended
@@ -37,7 +37,7 @@ def core_count(threads: Iterable[int]) -> int:
 
 
 def affinity_cores() -> int:
-    """Those of all our threads, since OpenMP may bind each to a single one."""
+    """How many cores the process may run on. OpenMP may bind each thread to a single one."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     own = core_count([0])
@@ -58,6 +58,7 @@ def quota_cores() -> float:
 
 
 def usable_cores() -> int:
+    """The cores of the affinity mask, or the CPU quota rounded up if that is less."""
     return math.ceil(min(affinity_cores(), quota_cores()))
 
 

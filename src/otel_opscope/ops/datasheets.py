@@ -4,6 +4,9 @@ Rates are dense matrix peaks, with a multiply-add counted as two operations. "fl
 FP32, not TF32. Where a maker distinguishes, float16, bfloat16 and float8 accumulate in FP32, as
 PyTorch does by default. A missing dtype means there is no confirmed figure, not that the part
 cannot run it. Parts from before TF32 run it as FP32, and have that rate for it.
+
+Some figures were taken from other projects that quote the makers' documents. The H20 has no entry,
+because we found no maker's figures for it.
 """
 
 from collections.abc import Mapping

@@ -1,8 +1,12 @@
-"""FLOPs and least bytes moved for each kind of op, from its operands. docs/reference/formulas.md explains each.
+"""The FLOPs and bytes of each kind of op, from its operands.
+
+A multiply-add is 2 FLOPs. Bytes are the least traffic possible, and no measurement: each input,
+weight and output once, at its stored width. Unlike torch's `FlopCounterMode`, we count biases and
+leave out masked pairs.
 
 Every source calls these through `table.py`. `source` is an op's main input, `out` its result where
-the source knows it, and `others` are operands that are only read or written once, such as scales.
-A formula gives None if its operands do not fit.
+the source knows it, and `others` are operands that are only read or written once, such as scales. A
+formula gives None if its operands do not fit.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -63,6 +67,7 @@ class Growing(NamedTuple):
     """Its queries with their padding, if a sequence may have several, as with drafts."""
 
     def at(self, kind: str, sequences: int | None, context_tokens: int | None) -> Cost | None:
+        """The cost in a step with these counts, or None if they do not determine it."""
         if context_tokens is None or (self.room is None and kind != "decode"):
             return None
         if self.rows and self.rows >= 2 * (sequences or 0):
@@ -78,7 +83,7 @@ class Growing(NamedTuple):
 
 
 def total(costs: Iterable[object]) -> Cost | None:
-    """None unless every part is known."""
+    """The sum of some costs, or None unless every one is known."""
     flops = moved = 0
     for each in costs:
         if not isinstance(each, Cost):
@@ -109,18 +114,18 @@ def product(
 
 
 def linear(source: Operand, weight: Operand, **rest: Any) -> Cost | None:
-    """The weight has a row for each output."""
+    """A linear layer, whose weight has a row for each output."""
     return product(source, weight._replace(shape=weight.shape[::-1]), **rest)
 
 
 def adapted_linear(adapters: Sequence[tuple[int, Operand]], **base: Any) -> Cost | None:
-    """Each low-rank adapter is its rows, and both its factors as one operand."""
+    """A linear layer with low-rank adapters: each is its rows, and both factors as one operand."""
     more = (Cost(2 * rows * factors.elements, factors.stored_bytes) for rows, factors in adapters)
     return total([linear(**base), *more])
 
 
 def float4_linear(source: Operand, weight: Operand, **rest: Any) -> Cost | None:
-    """For operands that are passed as plain bytes."""
+    """A linear layer of FP4 operands, which are passed as plain bytes."""
     return linear(source._replace(dtype="float4"), weight, **rest)
 
 
@@ -131,7 +136,7 @@ def packed_product(
     others: Sequence[Operand] = (),
     **rest: Any,
 ) -> Cost | None:
-    """A kernel's own layout hides the weight's shape, but its scales have a column an output."""
+    """A product with a packed weight, whose shape only its scales show: a column an output."""
     right = weight._replace(shape=source.shape[-1:] + (scales or weight).shape[-1:])
     rest.setdefault("out_dtype", "float16" if source.width == 1 else "")
     return product(source, right, others=[*others, scales] if scales else others, **rest)
@@ -147,12 +152,15 @@ def bilinear(
 
 
 def recurrent(source: Operand, weights: Sequence[Operand], others: Sequence[Operand]) -> Cost:
-    """Every position goes through each layer's weights, in each direction."""
+    """An LSTM, GRU or RNN: each position goes through every weight. The gates are left out."""
     return Cost(_through(source, weights), _stored(source, *weights, *others))
 
 
 def encoder_layer(source: Operand, weights: Sequence[Operand], pairs: int) -> Cost:
-    """torch's fused one. Its last two weights are those that narrow the feed-forward block."""
+    """torch's fused encoder layer, without the bytes that pass between its parts.
+
+    Its last two weights are those that narrow the feed-forward block.
+    """
     width, wide = weights[-2].shape
     small = 2 * ELEMENTWISE_FLOPS["LayerNorm"] * width + ELEMENTWISE_FLOPS["Activation"] * wide
     flops = _through(source, weights) + small * prod(source.shape[:-1]) + 4 * width * pairs
@@ -166,7 +174,7 @@ def _through(source: Operand, weights: Sequence[Operand]) -> int:
 
 
 def einsum(equation: str, terms: Sequence[Operand]) -> Cost | None:
-    """Only where it is one product: two operands, which share every index that is summed."""
+    """An einsum that is one product: of two operands, which share every index that is summed."""
     given, arrow, kept = equation.replace(" ", "").replace("...", ".").partition("->")
     if not arrow or len(terms) != 2 or given.count(",") != 1:
         return None
@@ -191,7 +199,7 @@ def convolution(
     transposed: bool = False,
     **window: list[int],
 ) -> Cost | None:
-    """A product with a row for each place where the filter is applied."""
+    """A convolution, as a product with a row for each place where the filter is applied."""
     out = out or (None if transposed else _convolved(source, weight, **window))
     if out is None or not weight.elements:
         return None
@@ -207,7 +215,7 @@ def convolution(
 def embedding(
     source: Operand, indices: Operand | None = None, out: Operand | None = None
 ) -> Cost | None:
-    """Only the rows that are looked up are read."""
+    """A look-up in a table, of which only the rows that are looked up are read."""
     out = out or (indices and source.shaped(indices.elements, *source.shape[1:]))
     if not (out and source.elements):
         return None
@@ -239,7 +247,7 @@ def elementwise(
     residual: Operand | None = None,
     others: Sequence[Operand] = (),
 ) -> Cost:
-    """A residual is added to the input, and written back."""
+    """A norm, activation, softmax or rotation. A `residual` is added in, and written back."""
     out = out or source.shaped(*source.shape)
     each = ELEMENTWISE_FLOPS[brick] + len(learned) + bool(residual)
     return Cost(each * out.elements, _stored(source, out, residual, residual, *learned, *others))
@@ -264,7 +272,7 @@ def copy(source: Operand, out: Operand) -> Cost:
 
 
 def cache_update(others: Sequence[Operand], cache: Operand | None = None) -> Cost:
-    """The new keys and values, read and written. Copying the old ones is lost time."""
+    """A write to a cache: only the new keys and values. Copying the old ones is lost time."""
     return Cost(
         0, sum(each.stored_bytes + each.elements * (cache or each).width for each in others)
     )
@@ -291,7 +299,10 @@ def experts(
     dense_rows: int = 1,
     others: Sequence[Operand] = (),
 ) -> Cost:
-    """`weight` has a row for each expert. `dense` matrices, such as a router's, get every token."""
+    """A mixture of experts: a product for each routed row, reading only the chosen experts.
+
+    `weight` has a row for each expert. `dense` matrices, such as a router's, get every token.
+    """
     count, each = weight.shape
     flops = routed_rows * (2 * each + biases) + 2 * dense_rows * sum(x.elements for x in dense)
     return Cost(flops, _stored(*dense, *others) + weight.stored_bytes * experts_read // count)
@@ -307,7 +318,10 @@ def attention(
     latent: Operand | None = None,
     weight: Operand | None = None,
 ) -> Cost | Growing | None:
-    """For shapes (..., heads, tokens, size). A mask that was not read leaves the cost growing.
+    """Attention: 2 * (key size + value size) FLOPs for each allowed pair, in each head.
+
+    Only the key heads that exist are read, and only the keys that some query sees. Shapes are (...,
+    heads, tokens, size). A mask that was not read leaves the cost `Growing`.
 
     `groups_by_width` says, for a query's width, how many copies of a key head the model makes.
     Latent attention caches one `latent` for each token, and expands it with a `weight`.

@@ -113,7 +113,10 @@ def weight_named(name: str) -> Weight | None:
 
 
 class Graph:
-    """`ops` has one entry for each node. `positions` and `logit_rows` are those of its batch."""
+    """Names and costs each node of one graph, in `ops`.
+
+    `positions` and `logit_rows` are those of its batch.
+    """
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.ops: list[NamedOp] = []
@@ -195,6 +198,7 @@ class Graph:
         return op._replace(dtype=product_dtype(matrix.type), shape=f"{rows}x{k}x{n}")
 
     def _attention(self, node: Node) -> NamedOp | None:
+        """Names a node of attention, or gives None. A product before a softmax is the scores."""
         out, sources = node.out, node.sources
         if node.op == "FLASH_ATTN_EXT":
             query, key, value = sources[:3]
@@ -281,5 +285,5 @@ def _gathering(node: Node) -> OpCost:
 
 
 def _bytes_a_key(cache: Tensor, axis: int) -> int:
-    """The last axis is for sequences that have a cache each."""
+    """The bytes of one key in a cache, whose last axis is for sequences that have a cache each."""
     return cache.bytes // max(1, cache.shape[axis] * cache.shape[3])

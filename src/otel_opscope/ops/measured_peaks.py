@@ -26,7 +26,7 @@ def peaks_path() -> Path:
 
 
 def spare_folder() -> Path | None:
-    """Stands in for a home that cannot be written to, as in many containers."""
+    """A folder that stands in for a home that cannot be written to, as in many containers."""
     if os.environ.get("OPSCOPE_PEAKS_FILE") or os.name != "posix":
         return None
     name = f"otel-opscope-{os.geteuid()}-{zlib.crc32(bytes(peaks_path())):08x}"
@@ -42,7 +42,7 @@ def peaks_paths() -> list[Path]:
 
 
 def file_versions() -> list[tuple[int, int, int, Path]]:
-    """Of the files that exist, the oldest first. It changes when one is written."""
+    """Identifies the files that exist, the oldest first. It changes when one is written."""
     versions = []
     for path in peaks_paths():
         with contextlib.suppress(OSError):
@@ -67,7 +67,11 @@ def read_measured(threads: int | None = None) -> DataSheet | None:
 
 
 def find_measured(threads: int) -> DataSheet | None:
-    """Never the peaks of fewer cores than the threads can use, since an op would beat those."""
+    """The measured peaks for ops on that many threads, or None.
+
+    Between one core and all, it is that many times one core's, but no more than those of all. It is
+    never the peaks of fewer cores than the threads can use, since an op would beat those.
+    """
     if not (entries := _read_entries()):
         return None
     cores = usable_cores()

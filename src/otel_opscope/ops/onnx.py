@@ -73,6 +73,7 @@ def operand(element: str, shape: tuple[int, ...]) -> Operand:
 
 @lru_cache(maxsize=1024)
 def meaning(node: Node, masked: Masked | None = None) -> Meaning:
+    """Gives a node's kind, brick, dtype and cost, as far as they can be told."""
     op, inputs, outputs = node[:3]
     if _VIEWS.fullmatch(op) or (outputs and all(map(_is_shape, (*inputs, *outputs)))):
         return Meaning(Kind.VIEW, GLUE_BRICK)
@@ -106,7 +107,7 @@ def may_be_heavy(node: Node) -> bool:
 def attention_cost(
     query: Operand, keys: int, key_grids: int, value_size: int, masked: Masked | None
 ) -> Cost | None:
-    """`query` has a grid of queries for each sequence and head."""
+    """The cost of attention, where `query` has a grid of queries for each sequence and head."""
     grids, queries, size = query.shape
     is_masked = masked and masked[:2] == (queries, keys) and not grids % masked.allowed.grids
     found = formulas.attention(
@@ -130,7 +131,7 @@ def _looks_up(node: Node) -> bool:
 
 
 def _product(node: Node, scales: int = 0, weight_type: str = "") -> Operands:
-    """Its first few float operands are `scales`, and the next is a bias."""
+    """Finds a product's operands. Its first few float ones are `scales`, and the next is a bias."""
     (source, *rest), out = node.inputs, node.outputs[0]
     if len(out.shape) < len(source.shape):  # it was multiplied by a vector
         out, rest = out.shaped(*out.shape, 1), [each.shaped(*each.shape, 1) for each in rest]
@@ -201,7 +202,7 @@ def _source_and_out(node: Node) -> Operands:
 
 
 def _terms(node: Node) -> Operands:
-    """The formula leaves out sums of integers, as being of indices. These are of real numbers."""
+    """Finds a sum's operands. Quantised ones pass as floats, as the formula omits integer sums."""
     is_quantised = node.op.startswith("QLinear")
     return {"others": [x._replace(dtype="float8") if is_quantised else x for x in node.inputs]}
 
@@ -211,7 +212,10 @@ def _einsum(node: Node) -> Operands:
 
 
 def _fused_attention(node: Node, masked: Masked | None) -> Meaning:
-    """A head's size is not shown, and makes no difference: the widths' common divisor will do."""
+    """Costs a fused attention node.
+
+    A head's size is not shown, and makes no difference: the widths' common divisor will do.
+    """
     (source, *rest), (out, *present) = node.inputs, node.outputs
     if len(out.shape) not in (3, 4) or not out.elements:
         return Meaning(Kind.ATTENTION, "FusedAttention", out.dtype)

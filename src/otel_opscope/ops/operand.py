@@ -26,6 +26,6 @@ class Operand(NamedTuple):
 
 
 def strided(shape: Sequence[int], strides: Sequence[int], dtype: str, width: int) -> Operand:
-    """An expanded dimension has a stride of 0, and its elements are stored once."""
+    """Makes an operand of a tensor. An expanded dimension has a stride of 0, and is stored once."""
     sizes = (size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True))
     return Operand(tuple(shape), dtype, width, prod(sizes) * width)

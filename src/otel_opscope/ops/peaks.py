@@ -1,4 +1,9 @@
-"""Finds a device's peaks: configured first, then a data sheet or this machine's measurement."""
+"""Finds a device's peaks: configured first, then a data sheet or this machine's measurement.
+
+An op is judged by the rate of the dtype that it computes in, by its bytes alone if that rate is
+unknown, and by the device's highest rate if it has no dtype. Nothing is ever measured in a running
+server: `opscope run` does that before its command starts, and `opscope peaks` on request.
+"""
 
 import sys
 from dataclasses import dataclass, field
@@ -25,6 +30,8 @@ _DTYPE_ALIASES = {
 
 @dataclass(frozen=True)
 class PeakFinder:
+    """Finds peaks for this process. Its first two fields are the configured ones, if any."""
+
     flops_per_second: float | None = None
     bytes_per_second: float | None = None
     threads: int | None = None
@@ -77,7 +84,7 @@ Roofs = tuple[float | None, float | None]
 
 @lru_cache(maxsize=256)
 def file_peaks(name: str, dtype: str, clock: str, stated: Roofs, configured: Roofs) -> Peaks | None:
-    """For a device that a file names: the user's peaks, the file's, or a data sheet's."""
+    """The peaks of a device that a file names: the user's, the file's, or else a data sheet's."""
     offers = {"configured": configured, "file": stated}
     if clock == "device" and (sheet := find_data_sheet(name)):
         offers["datasheet"] = _flops_for(sheet, dtype), sheet.bytes_per_second

@@ -18,6 +18,7 @@ def floor_ns(
 def roofline_bottleneck(
     flops: int | None, moved: int | None, peak_flops: float | None, peak_bytes: float | None
 ) -> str:
+    """`compute` if the FLOPs for each byte reach the ratio of the peaks, and `memory` below it."""
     if flops is None or moved is None or not (flops or moved) or not (peak_flops and peak_bytes):
         return "unknown"
     return "compute" if flops * peak_bytes >= moved * peak_flops else "memory"
@@ -31,4 +32,5 @@ def starved_bottleneck(wall_ns: int, gpu_ns: int | None, thunk_ns: int) -> str |
 
 
 def gap_bottleneck(gap_ns: float, thunk_ns: float) -> str:
+    """`encode` if issuing ops took most of a GPU's idle time, and otherwise `host`."""
     return "encode" if 2 * thunk_ns > gap_ns else "host"

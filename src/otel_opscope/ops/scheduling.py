@@ -14,7 +14,7 @@ _STEAL_COLUMN, _IDLE_COLUMNS = 7, slice(3, 5)
 
 
 def running_ns(thread: int) -> int | None:
-    """None once the thread has ended. Unlike reading a file, this does not give up the GIL."""
+    """A thread's processor time, or None once it has ended. It never gives up the GIL."""
     try:
         # The clock that `pthread_getcpuclockid` gives, which needs a pthread's handle.
         return time.clock_gettime_ns(~thread << 3 | 6) if sys.platform == "linux" else None
@@ -35,7 +35,7 @@ def running_and_waiting_ns(thread: int, process: int | str = "self") -> tuple[in
 
 
 def throttled_ns() -> dict[str, int]:
-    """By file, for this process's cgroup and those above it. Each counts only its own quota."""
+    """The time that each cgroup above us was held back by its own quota, by its file."""
     files = _cpu_stat_files(allowance.PROC, _head(f"{allowance.PROC}/self/cgroup"))
     found = ((file, _THROTTLED.search(_head(file))) for file in files)
     return {file: int(m[2]) * (1000 if m[1] == b"usec" else 1) for file, m in found if m}
@@ -43,12 +43,12 @@ def throttled_ns() -> dict[str, int]:
 
 @lru_cache(1)
 def _cpu_stat_files(proc: Path, groups: bytes) -> list[str]:
-    """The arguments only tell the cache when to look again."""
+    """Each cgroup's `cpu.stat`. The arguments only tell the cache when to look again."""
     return [str(folder / "cpu.stat") for folder in allowance.cgroup_folders("cpu")]
 
 
 def stolen_and_busy_ticks() -> tuple[int, int] | None:
-    """Of the whole machine: the time that a hypervisor withheld, and that which was used."""
+    """The whole machine's time that a hypervisor withheld, and that which was used."""
     ticks = [int(word) for word in _head(f"{allowance.PROC}/stat").partition(b"\n")[0].split()[1:]]
     if len(ticks) <= _STEAL_COLUMN:
         return None
@@ -56,7 +56,7 @@ def stolen_and_busy_ticks() -> tuple[int, int] | None:
 
 
 def _head(path: str) -> bytes:
-    """Three system calls, where `open` makes seven, and each gives up the GIL."""
+    """Reads a file's start in three system calls. `open` makes seven, and each gives up the GIL."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:

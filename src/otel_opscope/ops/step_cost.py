@@ -11,6 +11,8 @@ from otel_opscope.ops.formulas import causal_pairs
 
 
 class Work(NamedTuple):
+    """The counts that one pass's cost depends on."""
+
     positions: int
     """Those that go through the layers, padding included."""
     pairs: int = 0
@@ -26,7 +28,7 @@ class Work(NamedTuple):
 def causal_work(
     sequences: Iterable[tuple[int, int]], window: int, positions: int, logit_rows: int
 ) -> Work:
-    """Each sequence is its length, and how many of its last tokens are new. No window is 0."""
+    """Counts a causal pass, from each sequence's length and new tokens. No window is 0."""
     pairs = keys = window_pairs = window_keys = 0
     for length, new in sequences:
         past = max(0, length - new)
@@ -48,7 +50,7 @@ class LinearCost:
     bytes: list[float] = field(default_factory=lambda: [0.0] * len(_TERMS))
 
     def add(self, term: str, flops: float | None, moved: float) -> None:
-        """`term` is `pass`, or a field of `Work`."""
+        """Adds to the FLOPs and bytes for each unit of `term`: `pass`, or a field of `Work`."""
         self.flops[_TERMS.index(term)] += flops or 0
         self.bytes[_TERMS.index(term)] += moved
 

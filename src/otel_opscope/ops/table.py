@@ -33,6 +33,8 @@ _GATHERED = ("learned", "others")
 
 
 class Nesting(Enum):
+    """How an op relates to the ops that a trace shows inside it."""
+
     WHOLE = auto()
     """Everything nested in it is its own work."""
     PLAIN = auto()
@@ -42,6 +44,8 @@ class Nesting(Enum):
 
 
 class Rule(NamedTuple):
+    """What the table says of one op: its brick, and how to cost it."""
+
     brick: str
     category: str
     nesting: Nesting
@@ -251,7 +255,10 @@ _LONGEST_NAME = 4096
 
 @lru_cache(maxsize=1024)
 def op_rule(name: str, *, taken_apart: bool = False) -> Rule:
-    """With `taken_apart`, the source also sees the ops that this one passes its work to."""
+    """Gives the rule for an op. One that has no row is named from the words in its name.
+
+    With `taken_apart`, the source also sees the ops that this one passes its work to.
+    """
     is_glue = _GLUE.fullmatch(name)
     if name in _ROWS and not (is_glue and taken_apart):
         brick, formula, arguments = _ROWS[name]
@@ -270,7 +277,7 @@ def op_rule(name: str, *, taken_apart: bool = False) -> Rule:
 
 
 def kernel_rule(name: str) -> Rule:
-    """For a kernel that no op claims."""
+    """Gives the rule for a GPU kernel that no op claims. It has a name and no cost."""
     name = name[:_LONGEST_NAME]
     brick = as_label(_COUNTER.sub("", short_name(name)), "name") or UNNAMED
     # Its template's arguments name many things, so they count only if its own name says nothing.

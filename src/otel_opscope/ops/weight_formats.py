@@ -19,7 +19,7 @@ class Format(NamedTuple):
     """The dtype of its products, if their inputs are quantised too."""
 
     def stored_bytes(self, shape: tuple[int, ...]) -> int | None:
-        """The shape ends with outputs, then inputs."""
+        """The bytes of a matrix in this format. Its shape ends with outputs, then inputs."""
         if self.bits is None:
             return None
         *stack, n, k = (1, 1, *shape)

@@ -1,4 +1,4 @@
-"""Tells a shortage that may pass in a moment from a failure that will not."""
+"""Tells a shortage of file descriptors or memory, which may pass, from a failure that will not."""
 
 import errno
 import os

@@ -3,6 +3,9 @@
 Our SIGTERM handler only ever stands in for the default action, and `signal.signal` and
 `signal.getsignal` show it as that. So a host sees what it would have seen, and a server that
 restores the default and signals itself, as uvicorn does, still comes by us.
+
+For that, `os._exit`, `signal.signal`, `signal.getsignal` and `signal.set_wakeup_fd` are wrapped
+until `shutdown()`. Only the main thread may set a handler, so we must be armed from it.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -30,6 +33,8 @@ _set_wakeup = _signal.set_wakeup_fd
 
 
 class ExitHooks:
+    """Calls `finish` as the process ends, however it ends, and gives it `PATIENCE_SECONDS`."""
+
     def __init__(self, finish: Callable[[], None]) -> None:
         """`finish` has `PATIENCE_SECONDS`."""
         self._finish = finish
@@ -59,7 +64,7 @@ class ExitHooks:
             self._patches = None
 
     def at_exit(self) -> None:
-        """A SIGTERM meanwhile must wait: its handler would run on this thread, amid our locks."""
+        """Finishes at a normal exit. A SIGTERM meanwhile waits, or it would run amid our locks."""
         if self._is_ending:  # another thread is ending the process, with a status of its own
             time.sleep(_LONGEST_END_SECONDS)
         self._is_ending = self._is_in_atexit = self._is_finishing = True
@@ -74,7 +79,7 @@ class ExitHooks:
             self._forget_end()  # a later exit handler may start us again
 
     def forked(self) -> None:
-        """The child has no watcher, and most children time nothing."""
+        """Disarms a forked child, which has no watcher thread and will probably time nothing."""
         self._armed_in = None
         self._forget_end()
         _close(self._reader)
@@ -125,6 +130,7 @@ class ExitHooks:
         return patches
 
     def _stand_in(self) -> None:
+        """Installs our SIGTERM handler, if the signal has its default action."""
         # Process 1 is not ended by a signal that it does not handle.
         if os.name != "posix" or self._armed_in != os.getpid() or self._armed_in == 1:
             return
@@ -144,7 +150,7 @@ class ExitHooks:
         return True
 
     def _start_watching(self) -> None:
-        """A Python handler waits for the main thread, which a long C call may hold for ever."""
+        """Has a thread hear SIGTERM too, since a long C call may hold the main thread for ever."""
         reader, writer = os.pipe()
         self._reader, writer = reader, self._write_to(writer)
         threads.start_real_thread(self._watch, reader)
@@ -223,7 +229,7 @@ def _kill() -> None:
 
 
 def _mute_handlers() -> None:
-    """Without us the process would be gone by now, and none of the host's handlers would run."""
+    """Silences the host's signal handlers: without us, the process would be gone by now."""
     with contextlib.suppress(ValueError):  # not the main thread, so they cannot interrupt us
         for number in _signal.valid_signals():
             if callable(_get_handler(number)):
@@ -235,7 +241,7 @@ def _holds_ledger() -> bool:
 
 
 def _close(descriptor: int | None) -> None:
-    """Not by `os.close`, which gevent puts off until its loop next runs."""
+    """Closes at once. gevent puts `os.close` off until its loop next runs."""
     if descriptor is not None:
         os.closerange(descriptor, descriptor + 1)
 
@@ -247,7 +253,7 @@ def _signal_soon() -> None:
 
 @functools.cache
 def _c_function(name: str) -> Any:
-    """`signal.getsignal` does not know of a handler that a C library has set."""
+    """Loads a function of Python's C API, which also knows of handlers that C libraries set."""
     import ctypes
 
     function = ctypes.pythonapi[name]

@@ -1,4 +1,8 @@
-"""The exporters of one process, from `start()` to `shutdown()`."""
+"""The exporters of one process, from `start()` to `shutdown()`.
+
+Spans go through a `SpanPump`. Metrics are in a Prometheus registry, and may be served on a port and
+pushed over OTLP. In a tree of processes, only the hub exports metrics.
+"""
 
 import logging
 import os
@@ -82,7 +86,7 @@ _earlier_totals: list[_Totals] = []
 
 
 def _totals() -> _Totals:
-    """Deltas go on from the last `start()`'s, or what was timed until now would be sent again."""
+    """Gives the totals to export. Deltas go on from the last `start()`, or all would be resent."""
     totals = _Totals(otlp.variable("metrics", "ENDPOINT"), ledger.scopes)
     if not otlp.wants_deltas():
         return totals
@@ -97,7 +101,7 @@ class Exporters:
     def __init__(
         self, to: Destinations, settings: Settings, governor: Governor, parent: "Exporters | None"
     ) -> None:
-        """`parent` is what ran in the process that this one was forked from."""
+        """Starts them. `parent` is what ran in the process that this one was forked from."""
         self.destinations = to
         self._settings, self._governor = settings, governor
         self._started_ns, self._tree_run_id = recorder.now(), new_run_id()
@@ -150,6 +154,7 @@ class Exporters:
         return self._pump.writer.exemplars if self._pump else {}
 
     def read(self, *, close_up: bool = False, counts_late: bool = True) -> Reading:
+        """Reads the totals of the whole tree, with what resets took out of them."""
         if hub := self.destinations.hub:
             hub.ask(close_up=close_up, counts_late=counts_late)
         profile = self.lifetime.read(close_up=close_up)
@@ -171,7 +176,7 @@ class Exporters:
         return application_attributes(self._pump and self._pump.applications_provider())
 
     def trace_step(self, step: Step, urgency: Urgency) -> bool:
-        """Has its spans made, if the budget allows. False if there is nowhere to send them."""
+        """Has a step's spans made, if the budget allows. False if there is nowhere to send them."""
         if (pump := self._tracing_pump()) is None:
             return False
         if not self._governor.affords(urgency) or spans.has_unsampled_parent(
@@ -211,7 +216,7 @@ class Exporters:
         return (spans_done.wait(deadline) if spans_done else True) and pushed
 
     def flush_for_exit(self, timeout: float) -> None:
-        """The timeout is for waiting on a Collector, not for making spans that it is taking."""
+        """Flushes at exit. `timeout` bounds the wait for a Collector, not the making of spans."""
         flushes = []
         if self._pump:
             flushes.append(self._pump.flush())
@@ -232,7 +237,7 @@ class Exporters:
         self._unregister()
 
     def abandon(self) -> None:
-        """In a forked child: the threads are gone, and the connections are the parent's."""
+        """Lets go in a forked child, whose threads are gone and whose sockets are shared."""
         if self._server:
             self._server.release_port()
         if self._registration:
@@ -295,7 +300,7 @@ class Exporters:
 
 
 def _started(otherwise: str, make: Callable[..., Part], *arguments: object) -> Part | None:
-    """A taken port or a bad `OTEL_*` variable costs one exporter, never the host."""
+    """Starts one exporter. A taken port or a bad `OTEL_*` variable stops only that one."""
     try:
         part = make(*arguments)
         part.start()

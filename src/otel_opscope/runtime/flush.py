@@ -27,7 +27,7 @@ class Flush:
         self._unanswered.release()
 
     def wait(self, deadline: float) -> bool:
-        """Whether all was delivered by this `time.monotonic()`."""
+        """Waits until that `time.monotonic()` at most, and returns whether all was delivered."""
         if self._unanswered.acquire(timeout=max(0.0, deadline - time.monotonic())):
             self._unanswered.release()
         return self._delivered

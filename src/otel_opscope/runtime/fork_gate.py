@@ -25,7 +25,7 @@ class ForkGate:
 
     @contextmanager
     def exporting(self) -> Iterator[None]:
-        """A fork waits only until this thread stands still, as it does to await an answer."""
+        """Marks this thread as sending. A fork waits only until the thread stands still."""
         self._inside.add(thread := threading.get_ident())
         while self._forking:
             self._inside.discard(thread)
@@ -48,7 +48,7 @@ class ForkGate:
             ledger.lock.release()
 
     def after_fork_in_child(self) -> None:
-        """The ledger makes itself a new lock."""
+        """Forgets the parent's threads. The ledger makes itself a new lock."""
         self._inside.clear()
         self._forking.clear()
 

@@ -47,6 +47,8 @@ _UNITS = {
 
 
 class Rates(NamedTuple):
+    """One model's throughput over time, for the page's chart."""
+
     model: str
     unit: str
     points: list[tuple[float, float | None]]
@@ -88,7 +90,7 @@ class History:
             self._thread.join(max(0.0, deadline - time.monotonic()))
 
     def offer(self, reading: Reading) -> None:
-        """One that was made for a scrape spares us our next."""
+        """Takes a reading that was made for a scrape, which spares us making our next."""
         if self._age() >= self._spacing * 3 / 4 and self._adding.acquire(blocking=False):
             try:
                 with guarded:
@@ -101,18 +103,19 @@ class History:
             self._add(self._read())
 
     def why(self, last_seconds: float) -> Diff:
+        """Explains the last `last_seconds` against the time before, from a fresh reading."""
         self.read_now()
         return self._explain(self._kept, last_seconds)
 
     def latest_cause(self) -> Cause:
-        """Of the last minute, as of the latest reading."""
+        """The cause of any slowdown in the last minute, as of the latest reading."""
         kept, latest = self._kept, self._latest
         if latest is None or latest[0] is not kept[-1]:
             latest = self._latest = kept[-1], self._explain(kept, DEFAULT_LAST_SECONDS).cause
         return latest[1]
 
     def rates(self) -> list[Rates]:
-        """The busiest model first."""
+        """Each model's throughput between readings, the busiest model first."""
         kept, units = self._kept[1:], self._units  # the first may hold steps from before `start()`
         busy_ns: dict[str, float] = defaultdict(float)
         for each in kept[1:]:
@@ -196,7 +199,7 @@ def _packed(profile: Aggregates) -> bytes:
 
 
 def _bounded(kept: list[_Kept]) -> list[_Kept]:
-    """Over a limit, every other reading of the older half goes, so recent times stay sharp."""
+    """Keeps the history in its limits. The older half is thinned, so recent times stay sharp."""
     while len(kept) > 2 and kept[-1].moment.seconds - kept[1].moment.seconds > KEPT_SECONDS:
         del kept[0]
     while len(kept) > 5 and (
@@ -208,6 +211,7 @@ def _bounded(kept: list[_Kept]) -> list[_Kept]:
 
 
 def _joined(first: _Kept, second: _Kept) -> _Kept:
+    """Makes one reading of two that follow each other."""
     both = first.moment.paces, second.moment.paces
     paces = {model: total(x[model] for x in both if model in x) for model in both[0] | both[1]}
     busiest = _busiest(paces)

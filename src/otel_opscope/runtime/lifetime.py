@@ -13,11 +13,11 @@ class Lifetime:
         self._retired: Aggregates | None = None
 
     def retire(self, profile: Aggregates) -> None:
-        """The caller has held the ledger's lock since it took these out."""
+        """Keeps what a reset took out. The caller has held the ledger's lock since it did that."""
         self._retired = Aggregates.merge([self._retired or Aggregates(), profile])
 
     def read(self, *, close_up: bool) -> Aggregates:
-        """Without the lock, which the serving thread needs. A reset meanwhile means a new try."""
+        """Reads the totals without the lock, which steps need. After a reset it tries again."""
         for _ in range(_TRIES):
             retired, profile = self._retired, read_profile(close_up=close_up, pause=pauses())
             with ledger.lock:

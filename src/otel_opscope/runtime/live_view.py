@@ -1,4 +1,4 @@
-"""The figures behind an open page: paced to the budget, and idle while nobody looks."""
+"""Makes the figures for an open live page, as often as the budget allows and only when asked."""
 
 import socket
 import threading
@@ -26,7 +26,7 @@ _BASELINE_SPACING_SECONDS = 4
 
 
 class _Look(NamedTuple):
-    """One reading. Both spans are made from it, so that neither is older than the other."""
+    """One reading. The last minute and the whole run are both made from it, so they agree."""
 
     at: float
     unix_seconds: float
@@ -54,7 +54,7 @@ class LiveView:
         self._began = self._repaid_at = wall_clock()
 
     def json(self, *, recent: bool, recording: dict[str, Any] | None = None) -> str:
-        """Of the last minute, or of everything. All viewers share one allowance."""
+        """The figures of the last minute, or of everything. All viewers share one allowance."""
         with self._lock:
             now, start = self._wall_clock(), self._cpu_clock()
             owed = (self._repaid_at - now) * self._share

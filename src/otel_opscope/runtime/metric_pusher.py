@@ -1,4 +1,8 @@
-"""The thread that pushes metrics."""
+"""The thread that pushes metrics over OTLP, every `OTEL_METRIC_EXPORT_INTERVAL` and at a flush.
+
+What a failed push held goes with the next. So with deltas, a push that arrived but was never
+answered counts twice.
+"""
 
 import logging
 import time

@@ -13,7 +13,7 @@ ledger.after_fork.append(_counting.clear)
 
 @contextmanager
 def counted_as_overhead() -> Iterator[None]:
-    """Nested uses count once. Waiting for a socket is not processor time."""
+    """Adds a block's processor time, not its waits, to the overhead. Nested uses count once."""
     if (thread := threading.get_ident()) in _counting:
         yield
         return

@@ -1,4 +1,4 @@
-"""Under the GIL the serving thread waits for as long as we work, so we work in slices."""
+"""Cuts our background work into slices, since the serving thread waits while we hold the GIL."""
 
 import time
 from collections.abc import Callable
@@ -7,7 +7,7 @@ _SLICE_SECONDS, _REST_SECONDS = 0.001, 0.002
 
 
 def pauses() -> Callable[[], None]:
-    """What to call often during one piece of work. It rests once a slice is used up."""
+    """Returns a function to call often in one piece of work. It rests once a slice is used up."""
     rest_at = time.perf_counter() + _SLICE_SECONDS
 
     def pause() -> None:

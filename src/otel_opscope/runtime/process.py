@@ -1,4 +1,8 @@
-"""The one object that holds this process's state, and its start, fork and exit."""
+"""The one object that holds this process's state, and its start, fork and exit.
+
+It has the one fork hook; whatever else has state registers in `ledger.after_fork`. A forked child
+starts from zero, exports once it times something, and serves no port.
+"""
 
 import atexit
 import os
@@ -39,13 +43,13 @@ _DEVICE_SECONDS = 0.2
 
 
 def prepare_to_serve() -> None:
-    """Importing does neither, since it must start nothing and print nothing."""
+    """Warns of a missing C recorder, and guards the exit. Merely importing us must do neither."""
     warn_if_unbuilt()
     guard_exit(ledger.renew_locks)
 
 
 def _load_ahead() -> None:
-    """All that a member needs, so that no request waits for it. None of it imports `ssl`."""
+    """Imports all that a member needs, so that no request waits for it. It loads no `ssl`."""
     import otel_opscope.runtime.exporters
     import otel_opscope.runtime.tree.member  # noqa: F401
     from otel_opscope.export.resource import standard_attributes
@@ -60,6 +64,8 @@ def _call_each(callbacks: list[Callable[[], None]]) -> None:
 
 
 class Process:
+    """Starts and stops the exporters, and is the ledger's `Observer` of finished work."""
+
     def __init__(self) -> None:
         self.exporters: Exporters | None = None
         self.started: Destinations | None = None  # set even if disabled, when nothing exports
@@ -102,7 +108,7 @@ class Process:
                 _call_each(ledger.on_start)
 
     def attach(self) -> None:
-        """Exports start with the first thing timed, so that idle processes cost nothing."""
+        """Joins a program that knows nothing of us. Exports begin with the first thing timed."""
         with self._lifecycle:
             if self.is_attached or not self.settings.enabled:
                 return
@@ -164,6 +170,7 @@ class Process:
         return tracing and tracing.get_current_span(trace).get_span_context()
 
     def step_ended(self, step: Step) -> None:
+        """Shows the governor a step that was not plain, and has it traced if it deserves that."""
         try:
             ledger.note_threads()
             host_meter.note_step()
@@ -226,7 +233,7 @@ class Process:
         self.exit_hooks.arm()
 
     def _start_unasked(self, parent: "Exporters | None" = None) -> None:
-        """At the first thing timed, so on the host's time."""
+        """Starts the exporters at the first thing timed. The host waits, so that is upkeep."""
         # The ledger's lock may be held, so never wait. Whoever has this is starting or stopping.
         if not self._lifecycle.acquire(blocking=False):
             return
@@ -250,7 +257,7 @@ class Process:
         self._start_exporters(parent.destinations if parent else Destinations(), parent)
 
     def _running_exporters(self) -> "Exporters | None":
-        """Goes on with whatever could not be started, for want of a thread or a descriptor."""
+        """Gives the exporters, after retrying any start that lacked a thread or a descriptor."""
         if start_again := self._start_again:
             start_again()
         if self.exporters:
@@ -276,7 +283,7 @@ class Process:
             self.place.leave()
 
     def _exit_first(self) -> None:
-        """Handlers run newest first, and our spans must reach a provider before it shuts down."""
+        """Makes our exit handler run first, so spans reach a provider before it shuts down."""
         if threads.are_green():
             # Has `weakref`'s handler run after ours. It disarms a finalizer that our last export
             # may make in urllib3, and that fails once gevent is being taken down.

@@ -1,4 +1,9 @@
-"""The HTTP server behind the `port` setting. Only `POST /record` changes anything."""
+"""The HTTP server behind the `port` setting. Only `POST /record` changes anything.
+
+`/metrics` is for Prometheus, and `/healthz` for probes. `/` is the live page, which polls `/view`.
+`/report` is the text report, `/profile` a saved profile, and `/why` the cause of a slowdown.
+`recording/routes.py` has `/record`. There is no authentication.
+"""
 
 import contextlib
 import io
@@ -41,7 +46,7 @@ if TYPE_CHECKING:
 
 MAX_CONNECTIONS = 16
 REQUEST_SECONDS = 5.0
-"""For a whole request to arrive. Prometheus gives a scrape twice this."""
+"""How long a whole request may take to arrive. Prometheus gives a scrape twice this."""
 _OPEN_PATHS = ("/metrics", "/healthz")
 _WHY_FORMATS = {"text": (TEXT, diff_text), "json": (JSON, diff_json)}
 # Scrapes are judged over this long, so that one look by hand warns nobody.
@@ -50,7 +55,7 @@ _log = logging.getLogger("otel_opscope")
 
 
 class _RequestBytes(io.RawIOBase):
-    """A socket's own timeout starts afresh with each byte, so a client could stay for ever."""
+    """Reads a request by one deadline. A socket's own timeout starts afresh with each byte."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self._deadline = connection, time.monotonic() + REQUEST_SECONDS
@@ -80,11 +85,13 @@ class _Handler(WSGIRequestHandler):
         pass
 
     def get_stderr(self) -> io.StringIO:
-        """wsgiref would print a traceback for each client that stops reading."""
+        """Discards the traceback that wsgiref would print for each client that stops reading."""
         return io.StringIO()
 
 
 class _Listener(ThreadingMixIn, WSGIServer):
+    """Serves each connection on a thread of its own, and refuses more than `MAX_CONNECTIONS`."""
+
     timeout = 5
 
     def __init__(self, host: str, port: int) -> None:
@@ -137,7 +144,7 @@ class MetricsServer:
         *,
         read: Callable[[], Reading] | None = None,
     ) -> None:
-        """`read` gives the history its totals, where `read_profile` costs more or can be reset."""
+        """Binds the port. `read` gives the history quicker totals, which are never reset."""
         self.history = History(read or (lambda: Reading(read_profile())))
         self._metrics = metrics_app(registry)
         self._read_profile, self._budget = read_profile, budget
@@ -221,7 +228,7 @@ class MetricsServer:
         return [answer.body if isinstance(answer.body, bytes) else answer.body.encode()]
 
     def _document(self, path: str, environ: dict[str, Any]) -> tuple[str, str] | None:
-        """Its type and its text."""
+        """The content type and text of a plain route, or None if there is no such route."""
         if path == "/healthz":
             return TEXT, "ok\n"
         query = parse_qs(environ.get("QUERY_STRING", ""), keep_blank_values=True)
@@ -255,6 +262,7 @@ class MetricsServer:
         return self._view.json(recent=recent, recording=self._recordings.status())
 
     def _weigh_scrape(self, spent_ns: int) -> None:
+        """Warns once if scrapes, which are never throttled, take more than the budget."""
         self._window_spent_ns += spent_ns
         now_ns = time.monotonic_ns()
         if now_ns - self._window_start_ns < _WARNING_WINDOW_NS:

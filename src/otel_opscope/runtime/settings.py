@@ -1,4 +1,4 @@
-"""Each setting is a `start()` keyword and an `OPSCOPE_*` variable."""
+"""Reads and checks the settings. Each is a `start()` keyword and an `OPSCOPE_*` variable."""
 
 import logging
 import math
@@ -79,7 +79,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 
 
 def read_settings(given: Mapping[str, Any], *, lenient: bool = False) -> Settings:
-    """Keywords win over variables. If `lenient`, a bad variable is a warning, not an error."""
+    """Reads them all; `given` wins over variables. If `lenient`, a bad variable only warns."""
     if unknown := sorted(set(given) - set(_PARSERS)):
         raise TypeError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(_PARSERS)}")
     values: dict[str, Any] = {}
@@ -94,7 +94,7 @@ def read_settings(given: Mapping[str, Any], *, lenient: bool = False) -> Setting
 
 
 def unset_bad_variables() -> Iterator[str]:
-    """Says what was wrong with each. The processes started after this need not say it again."""
+    """Removes each bad variable and says what was wrong, so that child processes need not."""
     for name in _PARSERS:
         try:
             _variable(name)

@@ -2,6 +2,10 @@
 
 Under the GIL a background thread hides nothing, so it works in short slices with rests between,
 and hurries only for a flush or a backlog.
+
+Spans go to the application's tracer provider, and our count of losses ends when one is handed to
+it. Without one, we send them ourselves. The queue takes a step whole or not at all, so a Collector
+that is down means only counted drops.
 """
 
 import logging
@@ -33,7 +37,7 @@ MAX_QUEUED_RECORDS = 65_536
 _SPANS_A_MESSAGE = 128
 _SLICE_NS = 1_000_000
 _REST_SECONDS = 0.01
-_LINGER_SECONDS = 5.0  # one send costs as much as ten spans
+_LINGER_SECONDS = 5.0  # one send takes as long as ten spans
 _CATCH_UP_SECONDS = 0.1
 # Busier than this, the thread is held up by its own work and not by a slow Collector.
 _BUSY_SHARE = 1 / 3
@@ -49,6 +53,8 @@ _log = logging.getLogger("otel_opscope")
 
 
 class _Outbox(SpanProcessor):
+    """Gathers our private provider's finished spans into the next message."""
+
     def __init__(self) -> None:
         self.spans: list[ReadableSpan] = []
         self.send_by = 0.0
@@ -97,7 +103,7 @@ class SpanPump:
         self._thread.start()
 
     def provider(self) -> trace.TracerProvider | None:
-        """Looked up each time, since the application may set its own after we start."""
+        """The provider to use now. The application may set its own after we have started."""
         if self._disabled:
             return None
         if self._given is not None:
@@ -123,7 +129,7 @@ class SpanPump:
                 self._inbox.ring()
 
     def flush(self) -> Flush:
-        """Answered once all that is queued now has been handed to the exporter."""
+        """Asks for a flush, which is answered once all that is queued has reached the exporter."""
         device_poller.collect()
         return self._inbox.ask_for_flush()
 
@@ -170,7 +176,10 @@ class SpanPump:
         self._stated_queue_size = otlp.number("OTEL_BSP_MAX_QUEUE_SIZE", 0)
 
     def _replace_orphan(self) -> None:
-        """The launcher has gone. This is the host's thread, where an import races with none."""
+        """Loads our own exporter once the launcher has gone.
+
+        This runs on the host's thread, where an import races with none.
+        """
         if isinstance(relay := self._senders.get("otlp"), RelaySender) and relay.is_orphaned:
             relay.is_orphaned = False
             with guarded:
@@ -287,7 +296,7 @@ class SpanPump:
             self._slice_start_ns = threads.cpu_ns()
 
     def _send_rest(self) -> None:
-        """For a small trace this is most of the cost, so the governor hears the steps' share."""
+        """Sends a part-filled message, and charges it: it is most of a small trace's overhead."""
         spans, start_ns = self._outbox.spans, threads.cpu_ns()
         self._send()
         if of_steps := sum(not is_request(span) for span in spans):

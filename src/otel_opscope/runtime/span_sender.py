@@ -36,6 +36,7 @@ class SpanSender(SpanProcessor):
         threading.Thread(target=self._run, name="opscope-spans", daemon=True).start()
 
     def send(self, step: StepRecord) -> None:
+        """Queues a step's spans. A step with no start time can have none, and is only counted."""
         if not step.start_unix_ns:
             self.untimed_steps += 1
             return

@@ -1,4 +1,4 @@
-"""Writes our warnings so that a standard error that is full, closed or unread costs only them.
+"""Writes our warnings so that a full, closed or unread standard error cannot harm the host.
 
 What `sys.stderr` fails to write stays in its buffer, and turns the exit status into 120.
 """
@@ -13,6 +13,7 @@ _ATOMIC_BYTES = 512  # a pipe that has any room takes this many without blocking
 
 
 def write_line(text: str) -> None:
+    """Writes to standard error without blocking or raising. What does not fit is lost."""
     stream = sys.stderr
     with suppress(Exception):  # it may be None
         if stream is not sys.__stderr__ or not hasattr(select, "poll"):
@@ -28,13 +29,13 @@ def write_line(text: str) -> None:
 
 
 def guard_warnings() -> None:
-    """For a host that has not set up logging. Its own records go the usual way."""
+    """Sends our warnings through `write_line`, if the host has not set up logging."""
     if logging.lastResort:
         logging.lastResort.addFilter(_write_if_ours)
 
 
 def _write_if_ours(record: logging.LogRecord) -> bool:
-    """The stock exporters log under their own names, but on our threads."""
+    """Takes our records, and those that the stock exporters log on our threads."""
     if record.name != "otel_opscope" and not (record.threadName or "").startswith("opscope-"):
         return True
     with suppress(Exception):

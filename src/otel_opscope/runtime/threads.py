@@ -23,11 +23,12 @@ _greenlets: set[Any] = set()
 
 
 def are_green() -> bool:
+    """Whether gevent has patched threads into greenlets."""
     return not isinstance(_thread.start_new_thread, BuiltinFunctionType)
 
 
 def start_real_thread(work: Callable[..., object], *arguments: object) -> None:
-    """One that may block in C. `threading` does not list it, so gevent sees no thread of ours."""
+    """Starts a true thread even under gevent, for work that blocks in C. `threading` omits it."""
     module: Any = _thread
     if are_green():  # a second copy is not patched
         spec: Any = BuiltinImporter.find_spec("_thread")
@@ -36,7 +37,7 @@ def start_real_thread(work: Callable[..., object], *arguments: object) -> None:
 
 
 def _greenlet() -> Any:
-    """The one that is running, if threads are greenlets."""
+    """The greenlet that is running, or None if threads are not greenlets."""
     return sys.modules["greenlet"].getcurrent() if are_green() else None
 
 
@@ -45,16 +46,16 @@ def _gevent() -> Any:
 
 
 def prepare_gevent() -> None:
-    """Call it before waking a thread of ours, which may be older than gevent's patches.
+    """Imports what gevent's hub needs. Call it before waking a thread that predates the patches.
 
-    Two real threads that import what its hub needs at once, as each first waits, deadlock.
+    Two real threads that import that at once, as each first waits, deadlock.
     """
     if gevent := _gevent():
         gevent.config.loop, gevent.config.format_context  # noqa: B018 (reading them imports them)
 
 
 def wait_until(is_done: Callable[[], bool], deadline: float) -> None:
-    """Or until that `time.monotonic()`. It takes no lock, so a signal handler may call it."""
+    """Polls `is_done` until that `time.monotonic()`, with no lock, as a signal handler must."""
     while not is_done() and (left := deadline - time.monotonic()) > 0:
         gevent, own = _gevent(), _greenlet()
         if gevent and isinstance(own, gevent.hub.Hub):
@@ -94,12 +95,12 @@ def background(work: Callable[[], object], name: str) -> threading.Thread:
 
 
 def is_in_our_greenlet() -> bool:
-    """A signal handler may be, and must not wait there for that greenlet's work."""
+    """Whether a greenlet of ours is running. A signal handler there must not await its work."""
     return _greenlet() in _greenlets
 
 
 def _end_parents_greenlets() -> None:
-    """Unlike threads they survive a fork, and would send the parent's spans a second time."""
+    """Ends our greenlets in a forked child, or they would send the parent's spans a second time."""
     if gevent := _gevent():
         for each in _greenlets:
             if not hasattr(each, "is_parents"):
@@ -111,7 +112,7 @@ ledger.after_fork.append(_end_parents_greenlets)
 
 
 def off_loop(call: Callable[[], Result]) -> Result:
-    """For a call that waits in C, as gRPC's do, and would hold up every greenlet meanwhile."""
+    """Runs a call that waits in C, as gRPC's do, where it cannot hold up gevent's greenlets."""
     if not (gevent := _gevent()):
         return call()
 
@@ -141,6 +142,8 @@ def cpu_ns() -> int:
 
 
 class _SwitchTracer:
+    """Notes each switch of greenlets, to keep the others' time out of `cpu_ns`."""
+
     def __init__(self, earlier: Any) -> None:
         self.earlier = earlier
 
@@ -156,7 +159,7 @@ class _SwitchTracer:
 
 @contextmanager
 def own_cpu_clock() -> Iterator[None]:
-    """Not to be nested. The host's switches are traced only while one of these is open."""
+    """Makes `cpu_ns` count this greenlet alone, by tracing switches meanwhile. Do not nest it."""
     if (own := _greenlet()) is None:
         yield
         return

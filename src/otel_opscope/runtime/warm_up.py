@@ -1,4 +1,4 @@
-"""For a run that ends in a report: details its early steps, and keeps the cold ones apart."""
+"""Details many early steps for `opscope run --report`, and keeps each kind's cold first apart."""
 
 from collections import Counter
 from typing import Any

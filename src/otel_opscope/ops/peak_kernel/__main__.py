@@ -43,7 +43,7 @@ def _on_threads(count: int, job: Callable[[int], Result]) -> list[Result]:
 
 
 def take_turn(instruction_set: str, parts: list[memoryview], seconds: float) -> tuple[float, float]:
-    """With a thread for each part: their best trial's rate, and their share of the cores' time."""
+    """Runs a thread on each part. Returns their best trial's rate, and their share of the cores."""
     _kernel.form_team(len(parts), seconds)
     found = _on_threads(len(parts), lambda index: _kernel.work(instruction_set, parts[index]))
     trials = zip(*(memoryview(rates).cast("d") for _, rates in found), strict=True)
@@ -58,7 +58,7 @@ def touched_part(most_bytes: int) -> memoryview:
 
 
 def _fail(failure: threading.ExceptHookArgs) -> None:
-    """Its team would wait for the thread for ever."""
+    """Ends the process when a thread fails, since its team would wait for it for ever."""
     print(failure.exc_value, file=sys.stderr, flush=True)
     os._exit(1)
 

@@ -35,7 +35,7 @@ def is_first_call_by(server: str) -> bool:
 
 
 def before_killing(pids: list[int]) -> None:
-    """A server is about to kill these and their children, which would lose their last numbers."""
+    """Gets the last numbers of these processes and their children, before a server kills them."""
     import psutil  # both servers need it
 
     with guarded, suppress(psutil.Error):
@@ -44,7 +44,7 @@ def before_killing(pids: list[int]) -> None:
 
 
 def activate() -> None:
-    """Idempotent, and never raises."""
+    """Attaches to this process, and awaits each engine's library. Idempotent, and never raises."""
     with guarded:
         if _active or not process.settings.enabled:
             return
@@ -56,7 +56,7 @@ def activate() -> None:
 
 
 def adapt_to(library: str) -> None:
-    """It has been imported. Idempotent, and never raises."""
+    """Installs the engine for a library that has been imported. Idempotent, and never raises."""
     with guarded:
         if _active and not _servers and library in ENGINES.keys() - _installed.keys():
             host = _installed[library] = Host(library.partition(".")[0])
@@ -77,7 +77,10 @@ def deactivate() -> None:
 def leave_models_to(
     server: str, triggers: Iterable[str], install: Callable[[Host, str], None]
 ) -> None:
-    """A server's engine instruments this process's models, so we must not find them ourselves."""
+    """Stops finding models, since a server's own engine will instrument them.
+
+    `install` is called for each of the `triggers`, once that module has been imported.
+    """
     host, hooks = _servers.setdefault(server, Host(server)), ImportHooks()
     host.on_undo(hooks.clear)
     for module in triggers:

@@ -1,7 +1,7 @@
 """One process's part in a recording: it has more steps detailed, and keeps their calls.
 
-Each step is encoded as it ends. So that cost is paced with the rest, and what is kept gives the
-host's garbage collector nothing to visit.
+Each step is encoded as it ends. So that overhead is paced with the rest, and what is kept gives the
+host's garbage collector nothing to visit. Work outside any step is in the profile only.
 """
 
 import os
@@ -27,7 +27,7 @@ class RecordedStep(NamedTuple):
 
 
 class Recording:
-    """It ends by this process's own clock, so that nobody can leave it running."""
+    """The calls kept so far. It ends by this process's own clock, so it is never left running."""
 
     def __init__(self, began_unix_ns: int) -> None:
         self.began_unix_ns = began_unix_ns
@@ -43,12 +43,12 @@ class Recording:
         return max(0, self.until_ns - recorder.now()) / 1e9
 
     def run_for(self, seconds: float) -> None:
-        """From now. With 0 it ends."""
+        """Records for `seconds` from now. With 0 it ends."""
         with ledger.lock:
             self.until_ns = recorder.now() + round(seconds * 1e9)
             if seconds:
                 ledger.take_recorders_overhead()
-                ledger.upkeep_ns = 0  # which was no cost of recording
+                ledger.upkeep_ns = 0  # which was not spent on recording
                 ledger.governor.start_recording(self, ledger.scopes.values())
 
     def keep(self, step: Step) -> None:
@@ -65,7 +65,7 @@ class Recording:
                 ledger.governor.charge_recording(step.scope, recorder.now() - start_ns)
 
     def add(self, steps: Iterable[RecordedStep]) -> None:
-        """Those of another process, which share this one's room."""
+        """Takes another process's steps, which share this one's limit of `MAX_CALLS`."""
         with ledger.lock:
             self._steps += (step for step in steps if self._admits(step.calls))
 
@@ -75,7 +75,7 @@ class Recording:
         return steps
 
     def _admits(self, calls: int) -> bool:
-        """Once a step is refused all are, so that the trace has an end and no holes."""
+        """Whether a step fits. Once one is refused all are, so the trace has no holes."""
         self._room -= calls
         if self._room < 0:
             ledger.drop("recorded_call", "cap", calls)

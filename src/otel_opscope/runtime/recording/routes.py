@@ -1,4 +1,10 @@
-"""What the port serves under `/record`, and who may start a recording."""
+"""What the port serves under `/record`, and who may start a recording.
+
+POST /record?seconds=N   starts one and answers at once; 409 if one is running
+POST /record?stop        ends it early
+GET /record              its status; `seconds_left` is null once the result is there
+GET /record/page, /record/profile, /record/trace   the result
+"""
 
 import ipaddress
 import json
@@ -64,6 +70,11 @@ def _seconds(query: dict[str, list[str]]) -> float | None:
 
 
 def _refusal(environ: dict[str, Any]) -> str | None:
+    """Why this client may not start a recording, or None.
+
+    Only a local client may, and no other site's page through it. A proxy on this machine that
+    rewrites `Host` and adds no forwarding header passes for a local client.
+    """
     host = environ.get("HTTP_HOST", "").lower()
     if not is_loopback(environ) or any(name in environ for name in _PROXIED):
         return "A recording can be started only from the process's own machine, or a tunnel to it."
@@ -75,7 +86,7 @@ def _refusal(environ: dict[str, Any]) -> str | None:
 
 
 def _names_loopback(host: str) -> bool:
-    """A process that listens on every address says that it is at 0.0.0.0, which leads here too."""
+    """Whether a `Host` header names this machine. 0.0.0.0 does: our own address may say that."""
     name = (found[1] or found[2]) if (found := _HOST.fullmatch(host)) else ""
     with suppress(ValueError):
         address = ipaddress.ip_address(name)

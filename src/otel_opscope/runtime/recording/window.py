@@ -60,7 +60,7 @@ class Recordings:
         }
 
     def start(self, seconds: float) -> bool:
-        """False if one is running."""
+        """Starts a recording, or returns False if one is running."""
         with self._starting:
             if self._run and not self._run.window:
                 return False
@@ -93,6 +93,7 @@ class Recordings:
             self._hub.record(recording)
 
     def _see_through(self, run: _Run, before: Aggregates) -> None:
+        """Waits for a recording's end, makes its result, and keeps that for `KEPT_SECONDS`."""
         run.stopped.wait(run.seconds)
         with guarded, counted_as_overhead():
             run.seconds -= run.recording.seconds_left if run.stopped.is_set() else 0

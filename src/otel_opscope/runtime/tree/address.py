@@ -24,7 +24,10 @@ class HubAddress(NamedTuple):
 
 
 def listen(*, takes_spans: bool = True) -> tuple[socket.socket, HubAddress]:
-    """For the processes that this one starts from now on. They wait until a hub takes it over."""
+    """Opens the hub's port, and names it to the processes that this one starts from now on.
+
+    Their connections wait until a `Hub` takes the listener over.
+    """
     from otel_opscope.export import otlp  # plain timers load nothing that exports
 
     listener = socket.create_server((HOST, 0), backlog=MAX_CONNECTIONS)

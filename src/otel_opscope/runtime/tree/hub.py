@@ -28,6 +28,8 @@ _GREETING_SECONDS = 10.0
 
 @dataclass
 class _Link:
+    """What the hub knows of one connection."""
+
     latest: Handover | None = None
     is_member: bool = False
     is_asked: bool = False
@@ -47,13 +49,13 @@ class Hub:
         background(self._accept, "opscope-hub").start()
 
     def take_spans(self, relay: Callable[[socket.socket], None]) -> None:
-        """Spans wait for this, so that their exporter is not imported on two threads at once."""
+        """Starts relaying spans. They wait for this, or two threads would import their exporter."""
         with self._changed:
             self._relay = relay
             self._changed.notify_all()
 
     def abandon(self) -> None:
-        """In a forked child: these sockets are the parent's."""
+        """Closes the parent's sockets, in a forked child."""
         for each in (self._listener, *self._links):
             each.close()
 
@@ -80,7 +82,7 @@ class Hub:
             ledger.drop("handover", "late", late)
 
     def record(self, recording: Recording | None) -> None:
-        """Members, and those that join, record for as long as it has left. It gets their calls."""
+        """Has members, and any that join, take part in a recording and hand it their calls."""
         with self._changed:
             self._recording = recording
             for connection, link in self._links.items():
@@ -89,7 +91,7 @@ class Hub:
                         messages.order(connection, recording)
 
     def wait_for_members(self, seconds: float) -> None:
-        """Workers often end a moment after the process that started them."""
+        """Waits for all members to end, which is often a moment after their parent."""
         # Connections are taken in order, so once ours has been closed none is still queued.
         with contextlib.suppress(OSError), socket.socket() as last:
             last.settimeout(seconds)
@@ -151,7 +153,7 @@ class Hub:
         connection.close()
 
     def _purpose(self, connection: socket.socket) -> bytes | None:
-        """None for a stranger."""
+        """Reads what a connection is for, or gives None if it does not know the secret."""
         secret = self.address.secret.encode()
         connection.settimeout(_GREETING_SECONDS)
         given = messages.receive_exactly(connection, len(secret) + 1)

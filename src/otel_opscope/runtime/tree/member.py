@@ -37,7 +37,7 @@ class Member:
         self._recording: Recording | None = None
 
     def start(self) -> None:
-        """Idempotent. If no thread can be started now, the next call tries again."""
+        """Starts the thread, once. If none can be started now, the next call tries again."""
         if self._thread is None:
             self._thread = background(self._run, "opscope-tree")
             try:
@@ -46,7 +46,7 @@ class Member:
                 self._thread = None
 
     def finish(self, seconds: float) -> None:
-        """Returns once the hub has the last totals, which it shows by hanging up."""
+        """Hands over the last totals, and waits for the hub to show that by hanging up."""
         deadline = time.monotonic() + seconds
         try:
             self._hand_over(seconds, messages.ASK_FOR_ALL, is_last=True)
@@ -59,7 +59,7 @@ class Member:
             self._thread.join(max(0.0, deadline - time.monotonic()))
 
     def abandon(self) -> None:
-        """In a forked child. While it held the connection, its parent would seem alive."""
+        """Closes the connection. While a forked child held it, its parent would seem alive."""
         if self._socket:
             self._socket.close()
 
@@ -113,6 +113,7 @@ class Member:
             return b""
 
     def _is_called_in(self) -> bool:
+        """Whether the hub's last call names this process, which then finishes as at exit."""
         if is_ours := os.getpid() in messages.receive(self._connection(None), list[int]):
             with guarded:
                 background(self._end, "opscope-last-call").start()

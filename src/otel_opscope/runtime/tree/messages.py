@@ -18,7 +18,7 @@ _LENGTH_BYTES = 4
 TOTALS, SPANS = b"t", b"s"
 """What a connection is for."""
 ASK_FOR_SUMS, ASK_FOR_ALL = b"s", b"a"
-"""The hub's questions. All includes the close-up, which costs more."""
+"""The hub's questions. All includes the close-up, which takes longer."""
 RECORD = b"r"
 """From the hub too. A `RecordingOrder` follows, and needs no answer."""
 LAST_CALL = b"l"
@@ -33,7 +33,7 @@ class RecordingOrder(NamedTuple):
 
 
 class Handover(msgspec.Struct):
-    """Totals since the process began, so each replaces the one before."""
+    """A member's numbers. They are totals since it began, so each replaces the one before."""
 
     profile: Aggregates
     running_ns: list[tuple[str, str, int]]
@@ -91,7 +91,7 @@ def send(connection: socket.socket, message: object) -> None:
 
 
 def with_encoded_rows(profile: Aggregates) -> Aggregates:
-    """Encoding them all in one call would hold the GIL for milliseconds."""
+    """Encodes a profile's rows one by one, since one call would hold the GIL for milliseconds."""
     pause = pauses()
     tables: dict[str, Any] = {name: [] for name in TABLES}
     for name, encoded in tables.items():

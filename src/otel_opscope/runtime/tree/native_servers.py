@@ -29,12 +29,14 @@ _MAX_SERVERS = 64
 
 
 class _Server:
+    """One llama.cpp process, and the source of its events."""
+
     def __init__(self, pid: int, source: Source) -> None:
         self.pid, self.source = pid, source
         self._totals: dict[tuple[str, object], int] = {}
 
     def add_host_times(self, sums: Counter[str]) -> None:
-        """Since the last call. Those before its first step, as it loads, are left out."""
+        """Adds its threads' times since the last call. Those before its first step are left out."""
         stepping, is_first = self.source.stepping_threads, not self._totals
         totals: dict[tuple[str, object], int] = {("watched_ns", None): time.monotonic_ns()}
         try:

@@ -22,7 +22,7 @@ _LAST_HANDOVER_SECONDS, _CALL_SECONDS = 1.0, 3.0
 
 
 class Place:
-    """It outlasts `shutdown()`, since the ledger's totals do, and they must count once."""
+    """Holds the hub or the member. Like the totals it outlasts `shutdown()`, so they count once."""
 
     def __init__(self, end: Callable[[], None]) -> None:
         """`end` does what this process's exit would."""

@@ -29,6 +29,7 @@ class Totals:
     living: tuple[Handover, ...] = ()
 
     def with_gone(self, last: Handover, max_label_sets: int) -> "Totals":
+        """Adds an ended process. Past ten times `max_label_sets`, its new names are folded."""
         if _label_sets(self.profile) < _CAPS_A_TREE * max_label_sets:
             return self._with([last])
         return replace(self, profile=_with_no_new_names(self.profile, last.profile))

@@ -1,4 +1,4 @@
-"""The table of engines: for each library's module, ours to `install` once that one is loaded."""
+"""The table of engines: which of our modules to `install` once a library's module is imported."""
 
 # These only make requests of the calls of a model, so `instrument` uses them too.
 PIPELINES = {

@@ -18,7 +18,7 @@ class ImportHooks:
         self._finding: set[str] = set()
 
     def after(self, name: str, callback: Callable[[], None]) -> None:
-        """`callback` must not raise. If the module is there already, it is called at once.
+        """Has `callback`, which must not raise, called after that import, or now if it is done.
 
         It is not called for a module that is halfway through its import now.
         """
@@ -56,6 +56,8 @@ class ImportHooks:
 
 
 class _Loader:
+    """Stands in for a module's loader, to say when the module has run."""
+
     def __init__(self, spec: ModuleSpec, imported: Callable[[str], None]) -> None:
         self._loader: Any = spec.loader
         self._spec, self._imported = spec, imported

@@ -2,6 +2,9 @@
 
 It loads us only once the process imports an engine's library or our package, and then stands aside
 for the `sitecustomize` that it hid.
+
+It is found through `PYTHONPATH`, so a Python that is started with `-I`, `-E` or `-S`, or with that
+variable replaced, is not reached.
 """
 
 import os
