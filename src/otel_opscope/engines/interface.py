@@ -68,7 +68,8 @@ relay_calls, innermost_brick = recorder.relay_calls, partial(recorder.innermost,
 
 # Counting a plain step with no Python.
 PlainCaller = recorder.PlainCaller
-KnownBatches, count_known_runs = recorder.KnownBatches, recorder.count_known_runs
+KnownBatches = recorder.KnownBatches
+count_known_runs = recorder.count_known_runs
 StepLoop = recorder.StepLoop
 current_loop = recorder.current_loop
 

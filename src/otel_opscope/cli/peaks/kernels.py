@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from otel_opscope.ops import scheduling
+from otel_opscope.ops import allowance, scheduling
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _SIDES = (256, 512, 1024, 2048, 4096)
@@ -60,7 +60,7 @@ def bytes_per_second(most_bytes: int) -> float:
 
 def _ran_and_waited() -> tuple[int, int]:
     """Our threads' time on a core, and in the queue for one. Only Linux says."""
-    times = list(filter(None, map(scheduling.running_and_waiting_ns, scheduling.thread_ids())))
+    times = list(filter(None, map(scheduling.running_and_waiting_ns, allowance.thread_ids())))
     return sum(ran for ran, _ in times), sum(waited for _, waited in times)
 
 
