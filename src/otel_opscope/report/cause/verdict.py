@@ -297,8 +297,23 @@ def _largest(before: Aggregates, after: Aggregates, subject: _Subject) -> Cause:
     unchecked = ruled_out(before, after)[1]
     if unchecked and kind in ("gil", "brick", "all_bricks"):
         also += f", though nothing was recorded that rules out {_listed(unchecked, 'or')}"
-    reason = f", because {_happening(main)}: {main.evidence}{also}; {_CAUSES[kind][1]}"
+    advice = (kind == "load" and _in_return(subject)) or _CAUSES[kind][1]
+    reason = f", because {_happening(main)}: {main.evidence}{also}; {advice}"
     return replace(cause, kind=kind, reason=reason, name=main.name, share=min(1, shares[kind]))
+
+
+def _in_return(subject: _Subject) -> str | None:
+    """Larger batches slow each sequence, but are no fault if they were meant to raise tok/s."""
+    made_before, made_now = (
+        sum(row.output_tokens or 0 for row in rows) for rows in (subject.olds, subject.news)
+    )
+    gain = made_before and made_now / subject.new.ns * subject.old.ns / made_before
+    if subject.unit != "token" or gain < 1 + LEAST_SLOWDOWN:
+        return None
+    return (
+        f"in return, all sequences together get {gain:.1f} times the tok/s, "
+        "so limit batches or add capacity only if each must be faster"
+    )
 
 
 def _happening(claim: Claim) -> str:
