@@ -13,14 +13,15 @@ from commands import ROOT, run
 from grafana.packages import SOURCES, installed
 from grafana.views import DASHBOARDS, View
 from launching import Program, get
-from llama_servers import PEAKS, Server, tokens
+from llama_servers import EVERY_STEP, Server, tokens
 from missing import missing
 from otlp_receiver import free_port, wait_until
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, gguf_file):
-    with Server(tmp_path_factory.mktemp("server"), gguf_file(), **PEAKS) as running:
+    """Within the budget, so tiny a model may have no step detailed for minutes, by chance."""
+    with Server(tmp_path_factory.mktemp("server"), gguf_file(), **EVERY_STEP) as running:
         for start in range(3):
             running.complete(tokens(20, start), 50)
         running.settled(3)
@@ -29,7 +30,7 @@ def server(tmp_path_factory, gguf_file):
 
 @pytest.fixture(scope="module")
 def prometheus(server, tmp_path_factory):
-    """Its address, once it has scraped some seconds of traffic and applied our rules to them."""
+    """The address of one that scrapes the server every second, and has our rules."""
     folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
     program = shutil.which("prometheus") or missing("no prometheus binary on the PATH")
     for rules in (ROOT / "collector" / "rules").glob("*.yml"):
@@ -45,42 +46,55 @@ def prometheus(server, tmp_path_factory):
     command = [program, "--config.file=config.json", f"--web.listen-address=127.0.0.1:{port}"]
     with Program(folder, command) as running:
         running.wait_for(f"{(url := f'http://127.0.0.1:{port}')}/-/ready")
-
-        def has_rates():
-            server.complete(tokens(30), 100, cache_prompt=True)
-            time.sleep(0.2)
-            # Panels that compare with an earlier time need several samples.
-            has_history = ask(url, "count_over_time(opscope_uptime_seconds[1m]) > 5")
-            return has_history and all(ask(url, f"{each} > 0") for each in RATES)
-
-        wait_until(has_rates, 120)
         yield url
 
 
-RATES = (
-    "step:opscope_steps:rate5m",
-    "brick:opscope_seconds:rate5m",
-    "instance:opscope_sequence_tokens:rate5m",
-)
+def ask(url, query, at=""):
+    asked = urlencode({"query": query, "time": at})
+    return json.loads(get(f"{url}/api/v1/query?{asked}"))["data"]["result"]
 
 
-def ask(url, query):
-    return json.loads(get(f"{url}/api/v1/query?{urlencode({'query': query})}"))["data"]["result"]
+def load_until_positive(server, url, queries):
+    """Gives the server work until all are above 0 as of one good scrape, and returns its time.
+
+    Asked at any later time, the load may have left a window, or a slow scrape have failed.
+    """
+
+    def scraped_at():
+        server.complete(tokens(30), 100, cache_prompt=True)
+        time.sleep(0.2)
+        for newest in ask(url, "timestamp(opscope_uptime_seconds)"):
+            at = float(newest["value"][1])
+            return all(ask(url, f"{each} > 0", at) for each in queries) and at
+        return None
+
+    return wait_until(scraped_at, 180)  # the rules run every 30 s
 
 
-def test_the_rules_have_what_their_alerts_judge_and_none_fires(prometheus):
-    judged = "step:opscope_seconds_per_advance:rate5m step:opscope_between_seconds:rate5m"
-    judged += " brick:opscope_seconds_per_call:rate5m brick:opscope_seconds_per_floor:rate5m"
-    for rule in (*judged.split(), "instance:opscope_working_seconds:rate5m"):
-        wait_until(lambda rule=rule: ask(prometheus, f"{rule} > 0"))
-    assert ask(prometheus, 'ALERTS{alertstate="firing"}') == []
+def test_the_rules_have_what_their_alerts_judge_and_none_fires(server, prometheus):
+    judged = """
+        step:opscope_steps step:opscope_seconds_per_advance step:opscope_between_seconds
+        brick:opscope_seconds brick:opscope_seconds_per_call brick:opscope_seconds_per_floor
+        instance:opscope_sequence_tokens instance:opscope_working_seconds
+    """
+    at = load_until_positive(server, prometheus, [f"{rule}:rate5m" for rule in judged.split()])
+    assert ask(prometheus, 'ALERTS{alertstate="firing"}', at) == []
 
 
-def test_the_dashboards(prometheus, tmp_path):
+def test_the_dashboards(server, prometheus, tmp_path):
     for name in ("node_modules", "prometheus"):
         (tmp_path / name).symlink_to(installed() / name)
+    growing = (
+        'opscope_brick_duration_seconds_count{step="prefill"}',
+        'opscope_brick_duration_seconds_count{step="decode"}',
+        "opscope_cached_tokens_total",
+        "gen_ai_server_request_duration_seconds_count",
+    )
+    # Panels look back 2 s, and some compare with 1 s before that.
+    rates = [f"rate({each}[1m] offset {ago}s)" for each in growing for ago in (1, 3)]
+    at = load_until_positive(server, prometheus, rates)
     variables = {"window": "1m", "silence": "1m", "baseline": "1s"}
-    asked = {"url": prometheus, "time": time.time(), "quotes": False, "variables": variables}
+    asked = {"url": prometheus, "time": at, "quotes": False, "variables": variables}
     questions = "".join(
         json.dumps({"view": {"dashboard": DASHBOARDS[x], **asked}}) + "\n" for x in DASHBOARDS
     )
