@@ -268,6 +268,13 @@ def test_a_t5_with_a_head_of_its_own_stores_it(shapes):
     assert own["parameters"] - tied["parameters"] == 32_128 * 512
 
 
+def test_a_value_that_transformers_does_not_check_is_still_said_to_be_wrong(tmp_path, capsys):
+    config = {"model_type": "llama", "num_hidden_layers": 1, "rope_theta": "N/A"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert main(["shapes", "--model", str(tmp_path)]) == 2
+    assert "a value in it seems to have the wrong type" in capsys.readouterr().err
+
+
 def test_a_context_past_the_table_of_positions_is_refused_by_name(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(small("bert")))
     assert main(["shapes", "--model", str(tmp_path), "--context", "600"]) == 2

@@ -54,6 +54,8 @@ class ShapesModel:
             except ImportError:  # an image encoder may be another library's
                 self._model = MetaModel(text, *rest, unties=unties)
                 self._is_part = True
+            except TypeError as error:  # transformers checks only some values, and names no key
+                raise ValueError(f"a value in it seems to have the wrong type: {error}") from None
         self.max_context: int = sys.maxsize
         if (positions := next(filter(None, (getattr(text, x, 0) for x in _LIMITS)), 0)) > 0:
             self.max_context = positions
