@@ -1,1 +1,1 @@
-"""Reads and writes files."""
+"""Reads and writes profiles and other files. `readers` is the way in for any source of timings."""

@@ -34,13 +34,13 @@ class ProcessEvents:
     def __init__(self, pid: int, name: str) -> None:
         self._pid = pid
         self._names = [self._naming("process_name", 0, name)]
-        """Those that are yet to be written."""
+        """The events that name the process and its tracks, until they are written."""
         self._tracks: dict[str, list[int]] = defaultdict(list)
         self._free_from_ns: dict[int, int] = {}
         """By track, when the last event of the earlier steps ended."""
 
     def encode(self, step: StepRecord) -> bytes:
-        """Its events, for `chrome_trace`. The trace's time starts where `start_unix_ns` is 0."""
+        """A step's events, to pass to `chrome_trace`. Time 0 is a `start_unix_ns` of 0."""
         title, open_ends, events = step.model or "steps", defaultdict[int, list[int]](list), []
         calls = sorted(_named(step), key=lambda each: (each[0].start_ns, -each[0].duration_ns))
         for call, name, facts in calls:
@@ -65,6 +65,7 @@ class ProcessEvents:
     def _place(
         self, title: str, start_ns: int, end_ns: int, open_ends: dict[int, list[int]]
     ) -> int:
+        """The first track of that title on which the event nests exactly, or a new one."""
         for track in self._tracks[title]:
             if self._free_from_ns[track] <= start_ns:
                 ends = open_ends[track]

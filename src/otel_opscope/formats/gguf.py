@@ -43,7 +43,7 @@ class Header(NamedTuple):
 
 
 def is_gguf(path: str) -> bool:
-    """By its name, or by its first bytes, since Ollama names its files by their hashes."""
+    """Whether its name or its first bytes say so. Ollama names its files by their hashes."""
     if path.lower().endswith(".gguf"):
         return True
     if not (os.path.isfile(path := os.path.expanduser(path)) and os.access(path, os.R_OK)):
@@ -53,7 +53,7 @@ def is_gguf(path: str) -> bool:
 
 
 def read_header(path: str) -> Header:
-    """Of the whole model, given any one of the files that it is split into."""
+    """Reads the whole model's header, given any one of the files that it is split into."""
     paths = [path]
     if found := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path, re.DOTALL):
         paths = [f"{found[1]}-{at:05}-of-{found[2]}.gguf" for at in range(1, int(found[2]) + 1)]

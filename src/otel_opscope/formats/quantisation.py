@@ -1,7 +1,9 @@
 """Reads which format each layer of a checkpoint is stored in.
 
 Every tool writes its own `quantization_config`. Each becomes a `Scheme`: a format for the linear
-layers in general, formats for layers that it names, and the layers that it leaves alone.
+layers in general, formats for layers that it names, and the layers that it leaves alone. A format's
+size includes its scales and zero points, so MXFP4 is 4.25 bits. `_READERS` lists the tools that are
+known; the weights of any other have an unknown size.
 """
 
 import re
@@ -29,6 +31,8 @@ _IS_REGEX = re.compile(r"[\\(|$^+\[]")
 
 @dataclass
 class Scheme:
+    """One quantiser's choice of format for each layer of a model."""
+
     usual: Format | None
     named: dict[str, Format | None] = field(default_factory=dict)
     """By pattern. None leaves a layer as it was, and comes before any format."""
@@ -48,7 +52,7 @@ class Scheme:
         return self.usual if matrix.kind in self.kinds else None
 
     def _matches(self, names: tuple[str, ...]) -> Iterable[Format | None]:
-        """A plain name stands for any run of whole parts: `gate` is not in `mlp.gate_proj`."""
+        """The formats named for a layer. Whole parts match: `gate` is not in `mlp.gate_proj`."""
         for name in names:
             parts = name.split(".")
             for end in range(len(parts), 0, -1):
@@ -69,7 +73,7 @@ class Scheme:
 
 
 def read_schemes(config: Settings, beside: Settings | None) -> list[Scheme]:
-    """From a model's config, and a quantiser's own file. The first to give a format is right."""
+    """Reads a model's config, and a quantiser's own file. The first scheme with a format wins."""
     holders = (config, config.get("text_config") or {})
     keys = ("quantization_config", "compression_config", "quantization")
     inside = next((each[key] for each in holders for key in keys if each.get(key)), None)
@@ -140,7 +144,7 @@ def _block(sides: Any) -> tuple[int, int]:
 
 
 def _integers(bits: int, group: int, zero_bits: float = 0) -> Format:
-    """With a 16-bit scale for each group of a row."""
+    """Integer weights, with a 16-bit scale for each group of a row."""
     return Format(f"int{bits}", bits, (1, group), 16 + zero_bits)
 
 
@@ -156,7 +160,7 @@ def _awq(settings: Settings) -> Scheme:
 
 
 def _gptq(settings: Settings) -> Scheme:
-    """Also AutoRound's. Zero points are stored even where they are all the same."""
+    """Reads GPTQ's and AutoRound's settings. They store zero points even where all are equal."""
 
     def stored(changes: Settings) -> Format | None:
         given = {**settings, **changes}
@@ -204,7 +208,7 @@ def _compressed_tensors(settings: Settings) -> Scheme:
 
 
 def _described(weights: Settings, inputs: Settings | None) -> Format:
-    """As compressed-tensors describes numbers."""
+    """The format that compressed-tensors' words for weights and inputs describe."""
     bits, is_float = _count(weights, "num_bits", 8), weights.get("type") == "float"
     group = _count(weights, "group_size", WHOLE)
     block = (1, group) if group or weights.get("strategy") == "channel" else (WHOLE, WHOLE)
@@ -267,7 +271,7 @@ def _hqq(settings: Settings) -> Scheme:
 
 
 def _mlx(settings: Settings) -> Scheme:
-    """Its tables and routers are quantised too. A layer's own settings are under its name."""
+    """Reads MLX's settings, which cover tables and routers, and have a layer's under its name."""
 
     def stored(layer: Settings) -> Format:
         modes = {"mxfp4": _MXFP4, "mxfp8": _MXFP8, "nvfp4": _NVFP4}

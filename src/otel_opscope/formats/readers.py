@@ -15,6 +15,10 @@ asked, so it imports anything slow only inside `read`.
     is set does the reader build `StepRecord`s, with their true `start_unix_ns` and `regions`,
     and pass each to it. Their `context` is None or a W3C `traceparent`, and a `start_unix_ns` of
     0 means that the file gives none.
+
+A source holds one format, except that steps may share a log with encode tables, and pmat bricks a
+file with tiles. Of any other two, one is read and a warning names the other. The format must show
+within the first `MAX_SOURCE_BYTES`, which is also the limit of a file that is read whole.
 """
 
 import importlib
@@ -45,7 +49,7 @@ READERS = {
 # Of a long log, this much is kept from before the first sign of a format.
 _KEPT_CHUNKS = 16
 _OVERLAP_BYTES = 1 << 16
-# What it is, a sign that nothing else has, and the readers that take it in.
+# For `Unread`: a format's name, a sign that only it has, and the readers that take it in.
 _SIGNS = (
     ("JSON Lines steps", rb'"opscope"\s*:\s*\d+\s*[,}]', ("log",)),
     ("encode tables", rb"ENCODE profile \(CPU", ("log",)),
@@ -65,6 +69,7 @@ def find_reader(head: bytes) -> ModuleType | None:
 
 
 def read_stream(stream: BinaryIO, options: ReadOptions) -> Aggregates:
+    """Reads a source in any known format. Raises `ValueError`, with the cause, for any other."""
     chunks, kept, lines_passed = chunks_of(stream), deque[bytes](), 0
     for position, chunk in enumerate(chunks):
         before = kept[-1][-_OVERLAP_BYTES:] if kept else b""
@@ -83,6 +88,7 @@ def read_stream(stream: BinaryIO, options: ReadOptions) -> Aggregates:
 
 
 def _watched(chunks: Iterator[bytes], reader: ModuleType, options: ReadOptions) -> Iterator[bytes]:
+    """Passes the chunks on, and warns of any second format in them."""
     name = next(name for name, module in READERS.items() if module == reader.__name__)
     # Nothing else can stand among a trace's events, and searching them would slow its reader.
     return Unread(name, options.warn).watch(chunks, only_ends=name == "PyTorch trace")

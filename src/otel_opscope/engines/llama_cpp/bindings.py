@@ -1,7 +1,8 @@
-"""llama-cpp-python. Our library is loaded beside its own, and the calling thread reads the ring.
+"""Times the models of llama-cpp-python, by loading our library beside its own.
 
-That happens at the end of each call, and a few times a second within one. Their library's calls
-reach ours through `native/redirect.h`, and those that ctypes makes are patched here.
+The calling thread reads the ring at the end of each call, and a few times a second within one.
+Calls inside llama.cpp reach our library through `native/redirect.h`, and those that ctypes makes
+are patched here.
 """
 
 import ctypes
@@ -47,6 +48,8 @@ def _library() -> ctypes.CDLL | None:
 
 
 class _Engine:
+    """The patches on llama-cpp-python, the models that they time, and this process's ring."""
+
     def __init__(self) -> None:
         self.names: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
         """For each model that was given or found. None if it is to be left alone."""
@@ -78,7 +81,7 @@ class _Engine:
                 host.wrap(model, name, self._call)
 
     def unpatch_if_unused(self) -> None:
-        """`llama_free` is among the patches, so no context may stay followed."""
+        """Undoes the patches once no model is timed. Until then `llama_free` must be seen."""
         with self._lock:
             if self._host and not self.finds_models and not any(self.names.values()):
                 self._host.undo()
@@ -102,6 +105,7 @@ class _Engine:
         return self._source
 
     def _follow(self, model: Any) -> Context | None:
+        """Has our library count the model's context, if the model is to be timed."""
         if self.finds_models and model not in self.names:
             self.names[model] = chosen_name(_own_name(model))
         if not (is_enabled() and (name := self.names.get(model)) and (library := _library())):
@@ -143,6 +147,7 @@ class _Engine:
     def _tokens(
         self, made: Generator[int, Any, None], model: Any, prompt: Any
     ) -> Generator[int, Any, None]:
+        """Yields what `generate` yields, and counts the whole as one request."""
         context, request, token, sent, error = None, None, None, None, ""
         with guarded:
             if context := self._follow(model):
@@ -172,7 +177,7 @@ class _Engine:
 
 
 def _ends_text(model: Any, token: int | None) -> bool:
-    """llama-cpp-python leaves such a token out of `usage`."""
+    """Whether a token ends the text, in which case llama-cpp-python leaves it out of `usage`."""
     if token is None or not model._model.model:
         return False
     return bool(sys.modules["llama_cpp.llama_cpp"].llama_vocab_is_eog(model._model.vocab, token))

@@ -1,8 +1,14 @@
-"""One context's detailed steps: asks for them, and turns their graphs into bricks and step costs.
+"""Asks our library for detailed steps, and turns their graphs into bricks and step costs.
 
 The governor chooses a step only after it has run. So its weight is owed, the library is asked to
 detail the next step of that kind, and that one pays. While the governor chooses often, as at the
 start, the library has a standing order, so that a short run has bricks too.
+
+Ops on a GPU are not timed, since that would slow them, but their graph still gives the step's cost.
+A model that is split between devices has no floor. Nor has a step past a sliding window, if the
+graph does not show which layers have one, as under `--swa-full`. Quantised products have the dtype
+`int8`, for which no CPU's peak is measured, so bytes alone give their floors: right for decoding,
+and far too low for a long prompt.
 """
 
 import time
@@ -35,7 +41,7 @@ class _Call(NamedTuple):
 
 
 class _Layout:
-    """All that stays the same for as long as a graph's shapes do."""
+    """A graph's calls and costs, which are worked out once and kept while its shapes stay."""
 
     def __init__(self, description: bytes) -> None:
         nodes = ring.read_nodes(description)
@@ -62,6 +68,7 @@ class _Layout:
 
 
 def _joined(ops: Sequence[NamedOp]) -> NamedOp:
+    """Names and costs several ops that share one time."""
     if len(ops) == 1:
         return ops[0]
     costs = [op.cost for op in ops if op.cost]
@@ -77,6 +84,8 @@ def _joined(ops: Sequence[NamedOp]) -> NamedOp:
 
 
 class Details:
+    """One context's detailed steps: those that are owed, and what their graphs have taught us."""
+
     def __init__(self, window: int, knows_pairs: bool) -> None:
         self._window, self._knows_pairs = window, knows_pairs
         self._layout = lru_cache(_KEPT_GRAPHS)(_Layout)
@@ -91,12 +100,14 @@ class Details:
         """Of this thread's CPU time, what has been charged to steps."""
 
     def plan(self, step: Step, kind: str, has_prompt: int) -> None:
+        """Notes the weight that the governor gives this step, for a later one to pay."""
         if self.times_ops and (weight := step.plan()):
             self._owed[kind] = self._owed.get(kind, 0) + weight
             self._latest[kind] = weight, has_prompt
         step.weight = 0
 
     def charge(self, step: Step, work: Work) -> None:
+        """Gives a step its FLOPs, bytes and floor, from the latest graph."""
         self._costs[work.logit_rows > 0].charge(step, work if self._is_known(work) else None)
 
     def add(
@@ -138,7 +149,7 @@ class Details:
         self.spent_ns += step.detail_ns
 
     def orders(self) -> Iterable[tuple[int, int, int]]:
-        """For steps without a prompt and with: how many to detail, and one in how many."""
+        """For steps without a prompt and with one: how many to detail, and one in how many."""
         if not self.times_ops:  # but graphs still give a step's cost
             return [
                 (each, int(not self._costs[1].is_linear and not self._learnt_from), 1)
@@ -175,7 +186,7 @@ class Details:
             self._learnt_from = layout
 
     def _add_ops(self, layout: _Layout, stamps: list[int], work: Work, weight: int) -> int:
-        """Micro-batches share their step's attention by their positions."""
+        """Counts one graph's ops, and returns their time. Micro-batches share the attention."""
         total_ns, share = 0, layout.graph.positions / work.positions
         is_known, window_rows = self._is_known(work), layout.graph.window_rows
         for start_at, end_at, timer, op, named in layout.calls:

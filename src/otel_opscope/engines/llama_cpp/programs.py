@@ -1,4 +1,7 @@
-"""What a command line says of one of llama.cpp's own programs, and of its model's name."""
+"""Reads from a command line which of llama.cpp's own programs it runs, and its model's name.
+
+A model is named by `--alias`, or else its file or repository. A draft model is `NAME (draft)`.
+"""
 
 import os
 import re
@@ -15,7 +18,7 @@ _DRAFT_FILE = ("-md", "--model-draft", "--spec-draft-model")
 
 
 def name_of_file(path: str) -> str | None:
-    """Its name without a part's number. None for a blob that is named by its hash."""
+    """A GGUF file's name without its part number. None for a blob that is named by its hash."""
     found = re.fullmatch(r"(.+?)(-\d{5}-of-\d{5})?\.gguf", os.path.basename(path), re.IGNORECASE)
     return found and found[1]
 

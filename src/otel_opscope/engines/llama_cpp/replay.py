@@ -4,6 +4,11 @@ A step is a call of `llama_decode` and the sampling of its outputs, so it is cou
 next one comes, or nothing has come for a while. A request begins at the first row of its prompt,
 whose position says how much was cached. It ends at its last token, which we learn when its slot is
 released or taken by another.
+
+A server's queue cannot be seen, so its requests have no waiting time or time to first token. Its
+warm-up is left out, and an image encoder's time is in no step. Tokens are those of `usage`, except
+that every sample counts when `n` is above 1, and so does the rest of an accepted draft after a stop
+word. A draft model has steps and bricks, but no tokens.
 """
 
 import logging
@@ -55,17 +60,21 @@ class _Job:
 
 @dataclass(slots=True)
 class _Sequence:
+    """One of a context's sequences (a server's slot), and the request that it is serving."""
+
     job: _Job
     first: int = -1
     """The position of its latest row."""
     is_generating: bool = False
     written: int = 0
-    """From that row."""
+    """The tokens that were sampled from that row."""
     repeats: int = 0
     """Tokens that were counted already, where a row is run again after a rejected draft."""
 
 
 class _Pending(NamedTuple):
+    """A step that has run and is not yet counted, with the events that have come after it."""
+
     event: Event
     rest: tuple[int, ...]
     rows: list[tuple[int, ...]]
@@ -74,7 +83,7 @@ class _Pending(NamedTuple):
 
 
 class Context:
-    """One `llama_context`."""
+    """Turns the events of one `llama_context` into its model's steps, tokens and requests."""
 
     def __init__(self, source: "Source", index: int, opened: tuple[Any, ...]) -> None:
         self._source, self._index = source, index
@@ -90,6 +99,7 @@ class Context:
         self._embeds = not self._cache_tokens
         self._sequences: dict[int, _Sequence] = {}
         self._told: _Job | None = None
+        """The request that `open_request` began, while it lasts."""
         self._last_step: Step | None = None
         self._open_step: Step | None = None
         self._last_end_ns = self._between_ns = self._drafted_ns = self._context_tokens = 0
@@ -128,7 +138,7 @@ class Context:
                 sequence.job.request.count_tokens(self._unclaimed_prompt, 1, 1, event[5])
 
     def open_request(self, prompt_tokens: int) -> Request:
-        """For a caller that sees a request arrive. It has the first sequence."""
+        """Starts a request on the first sequence, for a caller that sees requests arrive."""
         self.flush()
         self._release(0)
         self._told = self._job(self.begin().request(), now())
@@ -155,7 +165,7 @@ class Context:
                 self._count(self.model, pending)
 
     def show_open_step(self, since_ns: int, has_prompt: int) -> None:
-        """A step that hangs is never told of, so one of ours stands in. It is never counted."""
+        """Shows a long step as running, since one that hangs has no event. It is never counted."""
         self._open_step = None
         if self.model and self.latest_ns < since_ns < now() - _QUIET_NS:
             self.flush()
@@ -163,7 +173,7 @@ class Context:
             self._open_step.set_aside()
 
     def settle(self, is_quiet: bool) -> None:
-        """Follows a run of events. A request that nothing has served for a while is over."""
+        """After some events: ends requests that nothing has served for a while, and sets gauges."""
         if is_quiet:
             self.flush()
         served = {row[0] for row in self.pending.rows} if self.pending else ()
@@ -243,7 +253,7 @@ class Context:
                 self.details.add(step, kind, work, detailing, graphs, samplings, wall_ns)
             self.details.charge(step, work)
             if served:
-                self._write(served, after, start_ns + wall_ns, counts)
+                self._count_outputs(served, after, start_ns + wall_ns, counts)
         finally:
             step.end(wall_ns=wall_ns, **counts)
         self._last_end_ns, self._context_tokens = start_ns + wall_ns, work.keys
@@ -254,6 +264,7 @@ class Context:
     def _read_rows(
         self, model: Model, rows: list[tuple[int, ...]], start_ns: int, counts: dict[str, Any]
     ) -> tuple[str, dict[int, _Sequence]]:
+        """Counts a batch's prompts, and starts requests. Returns its kind and its sequences."""
         served, goes_on = {}, False
         prompts = drafts = 0
         inputs = cached = self._unclaimed_prompt
@@ -298,10 +309,10 @@ class Context:
             counts["rejected_drafts"] = drafts
         return kind_of(prompts, len(rows)), served
 
-    def _write(
+    def _count_outputs(
         self, served: dict[int, _Sequence], after: list[Event], end_ns: int, counts: dict[str, Any]
     ) -> None:
-        """A request's further samples take their first tokens from the first one's row."""
+        """Counts a step's output tokens. A request's samples all start from its first row."""
         for event in after:
             if event[0] == TOKEN and (sequence := served.get(event[3])):
                 sequence.written += 1
@@ -334,6 +345,7 @@ class Context:
             self._change_sequences(event)
 
     def _change_sequences(self, event: Event) -> None:
+        """Follows a sequence's end, or its copy, which starts another sample of its request."""
         kind, _, _, at, detail, _ = event
         if kind in (RELEASED, EMBEDDED) and not self._told:
             self._has_releases |= kind == RELEASED and bool(detail)
@@ -390,7 +402,7 @@ class Source:
         return len(events)
 
     def close(self) -> None:
-        """The process has ended."""
+        """Counts what is left, once the process has ended."""
         self.read()
         while self.contexts:
             self.contexts.popitem()[1].close()

@@ -11,9 +11,9 @@ PLAIN, TIMED, NOT_TIMED = range(3)
 ON_CPU, ON_BLAS, ON_DEVICE, ON_OTHER_DEVICE = range(4)
 
 EVENT = struct.Struct("6q")
-"""Its type, size, context, sequence, start and end."""
+"""The start of every event: its type, size, context, sequence, start and end."""
 STEP_REST = struct.Struct("10q")
-"""How it was detailed, at what cost, whether it has a prompt, its thread, and its `Work`."""
+"""Then, for a step: how it was detailed, our overhead, if it has a prompt, thread and `Work`."""
 ROW = struct.Struct("4i")
 """A sequence, its first position, its tokens, and how many of those have an output."""
 OPENED_REST = struct.Struct("4q128s128s")
@@ -39,13 +39,15 @@ STOPS_OPS = 0b11111
 
 
 class Ring:
+    """The reader's end of one process's shared memory: events come in, and orders go out."""
+
     def __init__(self, descriptor: int) -> None:
         self._memory = mmap.mmap(descriptor, 0)
         self._header = memoryview(self._memory)[:_HEADER_BYTES].cast("q")
         self._size = len(self._memory) - _HEADER_BYTES
 
     def take(self) -> bytes:
-        """Whole events, since the last call."""
+        """Returns the events since the last call, all whole, and frees their room."""
         read, written = self._header[_READ], self._header[_WRITTEN]
         start = _HEADER_BYTES + read % self._size
         events = self._memory[start : start + written - read]
@@ -54,12 +56,12 @@ class Ring:
         return events
 
     def open_step(self, context: int) -> tuple[int, int]:
-        """When it began, or 0 if there is none; and whether it has a prompt."""
+        """When the context's running step began, or 0 if none is; and whether it has a prompt."""
         return max((self._header[_lane(context, each) + 2], each) for each in (0, 1))
 
     @property
     def lost(self) -> tuple[int, int]:
-        """Steps, and other events, since the start."""
+        """How many steps, and other events, have not fitted since the start."""
         return self._header[_LOST_STEPS], self._header[_LOST_EVENTS]
 
     @property
@@ -86,7 +88,7 @@ def text_of(field: bytes) -> str:
 
 
 def split_graph(event: bytes) -> tuple[str, list[int], bytes]:
-    """Its device if it has one; each op's start, end and chosen experts; and its description."""
+    """A GRAPH event's device, each op's start, end and chosen experts, and its description."""
     start = EVENT.size + _DEVICE_BYTES
     end = start + _STAMP_BYTES * EVENT.unpack_from(event)[3]
     stamps = memoryview(event)[start:end].cast("q").tolist()

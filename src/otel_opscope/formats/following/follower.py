@@ -1,6 +1,11 @@
-"""Keeps up with a source that another program is writing.
+"""Keeps up with a source that another program is writing, for `opscope export --follow`.
 
-A log or JSON Lines file is tailed. A file of totals, or a process's URL, is read again whole.
+A log or JSON Lines file is tailed, and a line counts once it has its newline. A file of totals, or
+a process's URL, is read again whole, and a half-written version is passed over. A file that does
+not exist yet, or shows no known format yet, is waited for.
+
+Bad input never stops it. It is counted as dropped, as a `line`, an encode `table` that lacks rows,
+or a `version` of a file of totals that stayed unreadable, with one warning for each kind of fault.
 """
 
 import errno
@@ -115,7 +120,7 @@ class Follower:
             self._warn("It does not exist yet; waiting for it")
 
     def _detect(self, tail: Tail, new: Lines) -> Lines:
-        """The lines to read, once they prove to be a log's."""
+        """Looks for the format in the lines so far. Returns them once they prove to be a log."""
         if tail.is_idle:
             if (self._undetected or tail.unfinished) and self._is_out_of_patience():
                 self._warn_once("Nothing in it is in a known format yet; waiting for more")
@@ -170,7 +175,7 @@ class Follower:
             self._totals.update(totals)
 
     def _current_version(self) -> tuple[object, bool]:
-        """What tells it from other versions, and whether that is sure to change when it does."""
+        """A stamp of the source, and whether the stamp is sure to change when the source does."""
         if is_url(self._source):
             if time.monotonic() >= self._next_fetch:
                 self._next_fetch = time.monotonic() + _URL_POLL_SECONDS

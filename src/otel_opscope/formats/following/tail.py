@@ -1,4 +1,10 @@
-"""Reads each line of a growing file once, through rotation, truncation and half-written lines."""
+"""Reads each line of a growing file once, through rotation, truncation and half-written lines.
+
+When a longer copy replaces or overwrites the file, as with `rsync` or `cp`, reading goes on where
+it was. A copy is known by its content, so a new run that repeats the old one byte for byte is taken
+for one. A shorter copy that stops growing is taken for a new run. After two rotations between one
+read and the next, the middle file is never seen, and cannot be counted as dropped.
+"""
 
 import codecs
 import os
@@ -18,7 +24,7 @@ _STALLED_COPY_SECONDS = 2.0
 
 
 class _Splitter:
-    """One file's bytes as numbered lines of UTF-8."""
+    """Turns one file's bytes, as they come, into numbered lines of UTF-8."""
 
     def __init__(self) -> None:
         self.unfinished = b""
@@ -115,12 +121,12 @@ class Tail:
         return self._start_over() or self._wait(0 if self.ended else wait_seconds)
 
     def _continues_in(self, file: int) -> bool:
-        """Whether it still holds what we last read. An emptied file may have regrown since."""
+        """Whether the file still holds what we last read. An emptied one may have regrown."""
         size = len(self._fingerprint)
         return os.pread(file, size, self._offset - size) == self._fingerprint
 
     def _is_being_copied(self, file: int) -> bool:
-        """Whether it may yet grow back into what we have read, as under `cp` or `scp`."""
+        """Whether the file may yet grow back into what we have read, as under `cp` or `scp`."""
         status = os.fstat(file)
         if status.st_size >= self._offset:
             return self._continues_in(file)

@@ -1,4 +1,13 @@
-"""The encode tables that rlx-metal, or our own `encode_profile`, prints among a log's lines."""
+"""Reads the encode tables that rlx-metal, or our own `encode_profile`, prints among a log's lines.
+
+rlx-metal prints one for each step under `RLX_METAL_ENCODE_PROFILE=1`. Their rows are added up as
+thunks. Times have two decimals of a millisecond, so a row that says `0.00` adds only its count. A
+log has no wall or GPU time, so it gives no steps.
+
+A table whose rows fall short of its total is a warning, or an error if it is the last. Rows that
+exceed the total are counted, with a warning. Another line that ends in three numbers is taken for a
+row only if it fits in the total, or keeps the table's columns.
+"""
 
 import re
 from dataclasses import dataclass
@@ -27,6 +36,8 @@ def recognises(head: bytes) -> bool:
 
 @dataclass
 class _Table:
+    """How much of one table has been read, to check its rows against its stated total."""
+
     line: int
     total_ms: float
     prefix: re.Pattern[str] | None = None

@@ -45,7 +45,7 @@ class _Durations:
 
 
 class LoggedSums:
-    """One row in the making. Amounts and durations are named as the row's fields."""
+    """The sums of one row of a profile, as a log is read. They are named as the row's fields."""
 
     def __init__(self, labels: tuple[str, ...]) -> None:
         self.labels = labels

@@ -1,4 +1,4 @@
-"""A PGO profile as JSON."""
+"""Reads and writes a PGO profile as JSON."""
 
 import json
 import re

@@ -1,4 +1,8 @@
-"""A PGO profile as a pickle, read and written without the package whose classes it names."""
+"""Reads and writes a PGO profile as a pickle, without the package whose classes it names.
+
+A pickle may name only the six classes of a profile, and is loaded into inert stand-ins. One that
+names anything else is refused, so nothing is ever imported or run.
+"""
 
 import io
 import pickle

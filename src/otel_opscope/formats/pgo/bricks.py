@@ -1,4 +1,8 @@
-"""Functions as bricks, so that they can be compared and exported, and bricks as functions."""
+"""Converts a PGO profile's functions to bricks, for comparing and exporting, and back.
+
+A "cycle" is a microsecond. A function's time includes its callees', so its brick is in a category
+of its own, which must not be summed. A brick becomes a function with its self time.
+"""
 
 from dataclasses import replace
 

@@ -58,7 +58,7 @@ def _entry(kind: type[Any], key: str, found: object, where: str) -> Any:
 
 
 class _Metadata:
-    """Copies metadata within limits, as a pickle may refer to a value often or from inside it."""
+    """Copies metadata within limits, since a pickle's values may repeat or contain themselves."""
 
     def __init__(self) -> None:
         self._values = 0

@@ -1,4 +1,9 @@
-"""trueno's brick totals. What the file calls tokens are elements."""
+"""Reads and writes trueno's brick totals. What the file calls tokens are elements.
+
+A row has no element count or output size. They are worked out from `throughput` and
+`compression_ratio`, and are only as precise as those. Older files end each row at `pct`. Writing
+gives one row a name, added up over models, kinds of step and clocks.
+"""
 
 import json
 import re

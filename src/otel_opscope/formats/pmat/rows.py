@@ -40,7 +40,7 @@ class Timing(Struct, kw_only=True):
 def newest_totals(
     text: str, keys: set[str], sign: re.Pattern[bytes], what: str, options: ReadOptions
 ) -> Any:
-    """The last object that has one of these keys: totals run on, so it holds the others."""
+    """The last object that has one of these keys. Totals only grow, so it includes the others."""
     found = matching_objects(text, lambda each: not keys.isdisjoint(each), sign, what)
     if len(found) > 1:
         options.warn(f"It holds {what} more than once; as totals run on, only the last is used")

@@ -1,4 +1,4 @@
-"""trueno's tile totals."""
+"""Reads and writes trueno's tile totals, which have a row for each level of tile."""
 
 import json
 import re

@@ -1,4 +1,9 @@
-"""Reads our own saved profile. The row dataclasses are its schema, so a new field needs no edit."""
+"""Reads our own saved profile. The row dataclasses are its schema, so a new field needs no edit.
+
+Keys that this release does not know are ignored, and optional keys that a file lacks take their
+defaults, so older and newer files of one version are read. Bricks keep the floors that they were
+recorded with.
+"""
 
 import re
 from dataclasses import replace

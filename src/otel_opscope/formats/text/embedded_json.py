@@ -23,6 +23,8 @@ class Damage(ValueError):
 
 
 class _Respelled(dict[str, Any]):
+    """An object whose keys have been put in lower case, and that remembers how they were."""
+
     as_written: dict[str, Any]
 
 
@@ -80,7 +82,7 @@ def placed_objects(
     inside_damage: bool = False,
     decode: Decode = _decode_any_case,
 ) -> Iterator[tuple[int, int, dict[str, Any] | Damage]]:
-    """The same, each after its start and end; if asked, also the objects in a damaged one."""
+    """Each outermost object or fault, with its start and end; if asked, also those in damage."""
     position = false_starts = 0
     while (opening := _OPENING.search(text, position)) and false_starts < MAX_FALSE_STARTS:
         try:

@@ -1,4 +1,8 @@
-"""Takes off what a terminal or a logger added to some text, keeping its line numbers."""
+"""Takes off what a terminal or a logger added to some text, keeping its line numbers.
+
+That is colour codes, and a prefix on each line. Between the lines of one JSON document, a prefix
+may change only in its numbers and its level.
+"""
 
 import re
 from collections.abc import Iterator
@@ -62,7 +66,7 @@ def without_prefixes(text: str) -> str:
 
 
 def document_text(stream: BinaryIO) -> str:
-    """All of a stream that holds JSON."""
+    """Reads a whole stream that holds JSON, without its colours and log prefixes."""
     return without_prefixes(decode(without_colours(read_limited(stream))))
 
 

@@ -13,6 +13,7 @@ _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1")
 
 
 def is_url(source: str) -> bool:
+    """Whether a SOURCE is an address. A bare one must be numeric or localhost, and no file."""
     bare = _HOST_AND_PORT.fullmatch(source) and not os.path.exists(source)
     return bool(bare or _SCHEME.match(source))
 

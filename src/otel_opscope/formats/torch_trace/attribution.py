@@ -1,4 +1,9 @@
-"""Turns records into brick calls: each kernel joins the op that launched it."""
+"""Turns a trace's records into calls of bricks, by joining each kernel to the op that launched it.
+
+Each kernel is in exactly one brick, so the bricks add up to the trace's kernel time. A kernel's op
+is the one that its launch ran in. Where the launch is missing, or is in no op, the kernel's
+`External id` decides. Kernels that a graph replays have no op, and so no cost.
+"""
 
 import re
 from dataclasses import replace
@@ -15,7 +20,7 @@ _TF32 = re.compile(r"tf32|tensorop_s\d+|_s1688")
 
 
 def device_calls(trace: Trace) -> tuple[list[TracedCall], list[TracedOp]]:
-    """The calls on the device's clock, and the launches."""
+    """Returns the calls on the device's clock, and the launches, which become thunks."""
     thunks = _nest_runtime_calls(trace)
     issuers = {call.id: call for calls in trace.runtime_calls.values() for call in calls}
     issuers.pop(None, None)
@@ -62,7 +67,7 @@ def device_calls(trace: Trace) -> tuple[list[TracedCall], list[TracedOp]]:
 def _op_by_id(
     kernel: Work, launch: TracedOp | None, ops: dict[int | None, TracedOp]
 ) -> TracedOp | None:
-    """For a launch that was lost, or was recorded under another thread's number."""
+    """A kernel's op by its external id, if its launch is lost or is under another thread."""
     op = ops.get(kernel.external)
     # Some releases fill the id in with an unrelated number when there was no op.
     if op is None or (launch and not op.start <= launch.start <= op.start + op.dur):
@@ -71,6 +76,7 @@ def _op_by_id(
 
 
 def _nest_runtime_calls(trace: Trace) -> list[TracedOp]:
+    """Gives each call of the runtime the op that it ran in as its parent. Returns the launches."""
     is_launch = cache(lambda kind: _LAUNCH.match(kind.source) is not None)
     thunks = []
     for thread in dict.fromkeys(chain(trace.ops, trace.runtime_calls)):
@@ -84,7 +90,7 @@ def _nest_runtime_calls(trace: Trace) -> list[TracedOp]:
 
 
 def host_calls(trace: Trace) -> list[TracedCall]:
-    """Every op's self time, for a trace in which no device ran anything. It uses the ops up."""
+    """Makes a call of each op, for a trace with no kernels. It empties the trace's lists of ops."""
     calls = []
     for thread in dict.fromkeys(chain(trace.ops, trace.wrappers)):
         for op in nested(trace.wrappers.pop(thread, []) + trace.ops.pop(thread, [])):

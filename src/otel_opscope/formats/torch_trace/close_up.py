@@ -1,4 +1,4 @@
-"""A trace's shapes, from every call, and its latest and slowest steps."""
+"""Makes a trace's close-up for the page: time by shape, and its latest and slowest steps."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from otel_opscope.data.close_up import (
 )
 from otel_opscope.formats.torch_trace.records import Kind, TracedCall, TracedOp, Work, nanoseconds
 from otel_opscope.formats.torch_trace.roofs import Roofs
-from otel_opscope.formats.torch_trace.steps import Stretch, busy
+from otel_opscope.formats.torch_trace.steps import Stretch
 
 
 def close_up(stretches: list[Stretch], roofs: Roofs, base_ns: int) -> CloseUp:
@@ -51,15 +51,12 @@ def _shapes(stretches: list[Stretch], roofs: Roofs) -> Iterator[Part]:
 
 def _kept(stretch: Stretch, base_ns: int, *, draws: bool) -> KeptStep:
     (origin, end), mark = stretch.extent, stretch.mark
-    gpu_ns = stretch.gpu_ns
-    if mark is None and stretch.kernels:
-        gpu_ns = busy([*stretch.kernels, *stretch.transfers])[0]
     step = KeptStep(
         "",
         stretch.kind,
         max(0, base_ns + nanoseconds(end)),
         stretch.wall_ns if mark else nanoseconds(end - origin),
-        gpu_ns,
+        stretch.gpu_ns,
         mark.sequences if mark else None,
         mark.context_tokens if mark else None,
         shares=shares_of((_clock(c), c.kind.category, c.self_ns) for c in stretch.calls),
@@ -76,7 +73,7 @@ def _clock(call: TracedCall) -> str:
 
 
 def _bars(stretch: Stretch, origin: float) -> Iterator[Bar]:
-    """Of the longest only, since one stretch may hold a million calls."""
+    """A timeline's bars, for only the longest calls, since a stretch may hold a million."""
     for call in nlargest(MAX_BARS, stretch.calls, key=lambda each: each.end - each.start):
         depth, outer = 0, call.parent
         while outer:

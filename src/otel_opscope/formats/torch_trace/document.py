@@ -1,4 +1,4 @@
-"""Streams a trace's events in batches, and then knows its header.
+"""Parses a trace's text as it streams by, into batches of events and a header.
 
 msgspec parses only whole documents, so the text is cut where one event seems to end and the next
 to begin. A piece that then parses was cut in a right place. Any other piece (the last one, a
@@ -36,6 +36,8 @@ _LONGEST_LINE_BYTES = 1 << 20
 
 
 class Document:
+    """A trace's text, which gives its events through `batches` and then its `header`."""
+
     def __init__(self, stream: BinaryIO) -> None:
         self.header = Header()
         """Complete once the last batch has been taken."""
@@ -64,7 +66,7 @@ class Document:
             raise ValueError(f"line {self._line} or later: the JSON is nested too deeply") from None
 
     def place(self, index: int) -> str:
-        """Where an event of the current batch is."""
+        """Names the line and index of an event of the current batch, for an error."""
         text, position = _as_text(self._piece), 0
         for _ in range(index):
             position = _skip(text, _decode_leniently(text, _skip(text, position))[1]) + 1

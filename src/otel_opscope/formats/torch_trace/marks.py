@@ -1,4 +1,11 @@
-"""The annotations that mark a step: the profiler's own, vLLM's and SGLang's."""
+"""Reads the annotations that mark a step in a trace.
+
+    vLLM's execute_context_..._generation_...   prefill, decode or mixed, with sequences and tokens
+    SGLang's step[DECODE bs=...] and the like   the same
+    ProfilerStep#N, where there is neither      forward
+
+`profiler.step()` leaves its mark only if the profiler has a `schedule`.
+"""
 
 import re
 from typing import NamedTuple
@@ -50,7 +57,7 @@ def mark_of(name: str, start: float, dur: float) -> Mark:
 
 
 def step_marks(marks: list[Mark]) -> list[Mark]:
-    """In order, and none inside another. A server's marks say more, so they win."""
+    """Chooses the marks that are steps: in order, none inside another, and a server's if any."""
     chosen: list[Mark] = []
     servers = [mark for mark in marks if mark.sequences is not None]
     for mark in sorted(servers or marks, key=lambda mark: (mark.start, -mark.end)):

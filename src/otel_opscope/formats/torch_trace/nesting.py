@@ -1,4 +1,7 @@
-"""Works out from their times which op ran inside which."""
+"""Works out from their times which op ran inside which.
+
+An op that counts as a whole, as one with a cost does, takes in the ops nested in it.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator

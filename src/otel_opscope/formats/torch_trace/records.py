@@ -1,4 +1,4 @@
-"""What is kept of each event. There may be millions, so they stay out of the garbage collector."""
+"""The small records that a trace's events are kept as: millions, so outside Python's collector."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ class Kind:
     name: str
     category: str = ""
     whole: bool = False
+    """Whether the ops nested in it count as parts of it."""
     cost: Cost | None = None
     dtype: str = ""
 

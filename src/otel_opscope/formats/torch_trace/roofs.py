@@ -1,4 +1,8 @@
-"""Judges calls by the trace's own devices or the user's peaks, and never by this machine."""
+"""Gives a trace's calls their floors and bottlenecks.
+
+Peaks come from the user's settings, or else from the data sheet of the device that the trace names.
+The machine that reads the trace plays no part, so a CPU's trace has floors only with the settings.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +17,7 @@ from otel_opscope.ops.roofline import floor_ns, roofline_bottleneck
 
 
 class Verdict(NamedTuple):
-    """About one call."""
+    """Where one call ran, its cost, and its floor and bottleneck there."""
 
     clock: str
     device: str

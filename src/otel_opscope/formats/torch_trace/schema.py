@@ -1,4 +1,4 @@
-"""The keys that we know. The parser skips all others, so no secret in a header gets further."""
+"""The keys of a trace that we read. All others are skipped, so no header's secret gets further."""
 
 import json
 from math import isfinite, nan
@@ -31,7 +31,7 @@ class Args(Struct, gc=False):
 
 
 class Event(Struct, gc=False):
-    """JSON has no NaN, so here it stands for a time that is absent."""
+    """One entry of `traceEvents`. JSON has no NaN, so here that stands for an absent time."""
 
     ph: str = ""
     cat: str | None = None
@@ -79,7 +79,7 @@ def as_header(found: dict[str, Any]) -> Header:
 
 
 def _checked(found: object, schema: type[_Checked]) -> _Checked:
-    """By way of JSON, since msgspec fills a Raw field from nothing else."""
+    """Checks parsed data by way of JSON, since msgspec fills a Raw field from nothing else."""
     text = json.dumps(found, ensure_ascii=False)
     if "NaN" in text or "Infinity" in text:  # any float will do: only times may be floats
         text = json.dumps(json.loads(text, parse_constant=lambda _: 0.5), ensure_ascii=False)

@@ -1,4 +1,13 @@
-"""Deals a trace's calls out to the steps that issued them, and times those steps."""
+"""Deals a trace's calls out to the steps that issued them, and times those steps.
+
+A kernel belongs to the step that launched it, and a step lasts until its last kernel or copy ends.
+Where steps overlap because the host ran ahead, the shared time counts for the earlier one, though
+spans keep their full length. The gap is the time when none of the step's kernels or copies ran. It
+includes the profiler's own overhead and, in the first step, any wait for work queued earlier.
+
+Work outside every step has the kind `none`. A GPU's trace with no marks at all still has a gap,
+from its first launch to its last kernel.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -15,7 +24,7 @@ _START, _END = attrgetter("start"), attrgetter("end")
 
 @dataclass
 class Stretch:
-    """One step, or what lies between two."""
+    """The work of one step, or with no `mark`, the work between two steps."""
 
     mark: Mark | None
     calls: list[TracedCall] = field(default_factory=list)
@@ -65,19 +74,19 @@ def stretches(
 
 
 def _time_steps(found: list[Stretch], *, has_device: bool) -> None:
-    """A step lasts until its last kernel ends, by when the host may be some steps ahead."""
     reached = 0.0
     for stretch in found:
+        busy_ns, last_end = _busy(chain(stretch.kernels, stretch.transfers))
         if (mark := stretch.mark) is None:
+            stretch.gpu_ns = busy_ns if stretch.kernels else None
             continue
-        busy_ns, last_end = busy(chain(stretch.kernels, stretch.transfers))
         start, end = max(mark.start, reached), max(mark.end, last_end)
         stretch.wall_ns = nanoseconds(max(0.0, end - start))
         stretch.gpu_ns = busy_ns if has_device else None
         reached = max(reached, end)
 
 
-def busy(works: Iterable[Work]) -> tuple[int, float]:
+def _busy(works: Iterable[Work]) -> tuple[int, float]:
     """For how many nanoseconds any of them ran, streams overlapping, and when the last ended."""
     total = reached = 0.0
     for work in sorted(works, key=_START):

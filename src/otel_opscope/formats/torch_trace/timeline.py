@@ -1,14 +1,13 @@
-"""Lays a stretch out as a step record, with every call at its true time."""
+"""Lays a stretch out as a step record, with every call at its true time, for its spans."""
 
 from collections import Counter
-from itertools import chain
 from operator import attrgetter
 
 from otel_opscope.data.step import KernelRecord, PhaseRecord, Region, StepRecord, ThunkTotal
 from otel_opscope.formats.torch_trace.marks import Mark
 from otel_opscope.formats.torch_trace.records import TracedCall, TracedOp, Work, nanoseconds
 from otel_opscope.formats.torch_trace.roofs import Roofs
-from otel_opscope.formats.torch_trace.steps import Stretch, busy
+from otel_opscope.formats.torch_trace.steps import Stretch
 from otel_opscope.ops.name_words import is_heavy
 from otel_opscope.ops.roofline import starved_bottleneck
 
@@ -122,16 +121,18 @@ def _time_of(bricks: list[Region]) -> int:
 
 
 def _whole(stretch: Stretch, regions: list[Region], wall_ns: int, thunk_ns: int) -> Region:
+    """The region of the step itself.
+
+    It has FLOPs, bytes and a floor only if every product and all attention in it has a cost, and
+    bricks with a cost take at least half of its bricks' time.
+    """
     bricks = [region for region in regions if region.kind == "brick"]
     costed = [brick for brick in bricks if brick.flops is not None]
     floors = [brick.floor_ns for brick in bricks if brick.floor_ns is not None]
     rest = [brick for brick in bricks if brick.flops is None]
     if any(is_heavy(brick.name) for brick in rest) or _time_of(rest) > _time_of(costed):
-        costed, floors = [], []  # their sums would pass for the step's
-    own_ns, gpu_ns = stretch.wall_ns, stretch.gpu_ns
-    if stretch.mark is None:
-        own_ns = wall_ns
-        gpu_ns = busy(chain(stretch.kernels, stretch.transfers))[0] if stretch.kernels else None
+        costed, floors = [], []  # or the sums of a part would pass for the step's
+    own_ns, gpu_ns = stretch.wall_ns if stretch.mark else wall_ns, stretch.gpu_ns
     times = Counter[str]()
     for brick in bricks:
         times[brick.bottleneck] += brick.self_ns

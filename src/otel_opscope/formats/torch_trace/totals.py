@@ -18,7 +18,7 @@ from otel_opscope.data.rows import (
 )
 from otel_opscope.formats.torch_trace.records import Kind, TracedOp, Work, nanoseconds
 from otel_opscope.formats.torch_trace.roofs import Roofs, Verdict
-from otel_opscope.formats.torch_trace.steps import Stretch, busy
+from otel_opscope.formats.torch_trace.steps import Stretch
 
 
 @dataclass
@@ -95,8 +95,8 @@ def _step_rows(stretches: list[Stretch]) -> Iterator[StepRow]:
                 **gpu_sums(wall_ns, stretch.gpu_ns, thunk_ns),
             )
         elif len(stretches) == 1 and stretch.kernels:  # no step is marked, but the GPU still idles
-            (start, end), works = stretch.extent, (*stretch.kernels, *stretch.transfers)
-            sums = gpu_sums(nanoseconds(end - start), busy(works)[0], thunk_ns)
+            start, end = stretch.extent
+            sums = gpu_sums(nanoseconds(end - start), stretch.gpu_ns, thunk_ns)
             yield StepRow(model="", step=stretch.kind, **sums)
 
 

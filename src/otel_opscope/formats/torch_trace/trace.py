@@ -44,9 +44,12 @@ Thread = tuple[object, object]
 
 
 class Trace:
+    """The records of a trace's events: ops and calls of the runtime by thread, and the rest."""
+
     def __init__(self) -> None:
         self.ops: dict[Thread, list[TracedOp]] = defaultdict(list)
         self.wrappers: dict[Thread, list[TracedOp]] = defaultdict(list)
+        """Ops that only pass their work on, such as `linear`. They count on the host's clock."""
         self.runtime_calls: dict[Thread, list[TracedOp]] = defaultdict(list)
         self.kernels: list[Work] = []
         self.transfers: list[Work] = []

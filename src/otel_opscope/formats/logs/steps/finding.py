@@ -36,6 +36,8 @@ def recognises(head: bytes) -> bool:
 
 @dataclass
 class _Record:
+    """What one line, or one pretty-printed object, held: whole steps, and what is left over."""
+
     number: int
     steps: list[dict[str, Any]] = field(default_factory=list)
     rest: str = ""
@@ -60,6 +62,7 @@ class _Record:
         return record
 
     def lost_a_step(self, first_keys: Collection[str]) -> bool:
+        """Whether what is left over is a cut-off step: it has the version, or begins as one."""
         if _VERSION_KEY.search(self.rest) or self.rest.strip() == "{":
             return True
         # It may have been cut before its version, and then only its first key can tell.
@@ -72,6 +75,8 @@ class _Record:
 
 @dataclass
 class _OpenObject:
+    """The lines so far of an object whose closing brace has not come yet."""
+
     number: int
     lines: list[str]
     depth: int

@@ -1,4 +1,8 @@
-"""The keys of a step in our JSON Lines format. A step is checked whole before any is counted."""
+"""The keys of a step in our JSON Lines format. A step is checked whole before any is counted.
+
+Unknown keys are ignored, keys may be in any letter case, and a null is the same as no key. Numbers
+are never negative. Each list has an entry for each call.
+"""
 
 from typing import Annotated, Any
 
@@ -19,11 +23,13 @@ class ListEntry(Struct, kw_only=True):
     name: _Name
     seconds: _Seconds
     start_seconds: _Seconds | None = None
+    """From the step's start. Without it, the call's span follows the previous one of its list."""
 
 
 class PhaseEntry(ListEntry, kw_only=True):
     seconds: _Seconds = field(name="wall_seconds")
     gpu_seconds: _Seconds | None = None
+    """Without it the phase is CPU-only, unless the step has GPU time that no phase explains."""
 
 
 class KernelEntry(ListEntry, kw_only=True):
@@ -40,6 +46,8 @@ class TileEntry(ListEntry, kw_only=True):
 
 
 class BrickEntry(ListEntry, kw_only=True):
+    """One call of a brick. Its `seconds` are self time."""
+
     flops: _Int64 | None = None
     bytes: _Int64 | None = None
     elements: _Int64 | None = None
@@ -62,6 +70,8 @@ class StepTokens(Struct):
 
 
 class StepDevice(Struct):
+    """Its peaks yield to the user's settings, and win over the data sheet with its name."""
+
     name: str = ""
     peak_flops_per_second: float | None = None
     peak_bytes_per_second: float | None = None
@@ -81,12 +91,15 @@ class StepLine(_Versioned):
     model: str = ""
     kind: str = ""
     start_unix_ns: _Int64 = 0
+    """Without it the step is counted, and gets no spans."""
     traceparent: str = ""
     tokens: StepTokens = field(default_factory=StepTokens)
     sequences: int | None = None
     context_tokens: int | None = None
     requests_active: int | None = None
+    """A gauge under `--follow`. It holds until the next line that has it."""
     gpu_seconds: _Seconds | None = None
+    """The GPU's busy time. The default is the sum of the phases', or else of the kernels'."""
     error: str = ""
     device: StepDevice = field(default_factory=StepDevice)
     bricks: tuple[BrickEntry, ...] | None = None
