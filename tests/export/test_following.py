@@ -30,7 +30,7 @@ class Served:
         self._counter = Model("toy").steps("decode")
         self.scrapes = []
 
-    def step(self, weight=0, tokens=1, own=0, **changed):
+    def step(self, weight=0, tokens=1, own=0, cached=0, **changed):
         step = self._counter.begin()
         step.weight = weight
         for name, seconds in (USUAL | changed).items():
@@ -40,7 +40,7 @@ class Served:
         if own:
             with opscope.brick("Mine"):
                 self.clock.advance(own)
-        step.end(1, 10, 0, tokens)
+        step.end(1, 10, cached, tokens, cached_tokens=cached)
 
     def plain(self, count, **options):
         for _ in range(count):
@@ -125,6 +125,14 @@ def test_flops_follow_the_tokens_and_the_weights_are_read_once_a_step(served):
     assert served.added(FLOPS) == dict.fromkeys(USUAL, 10 * 4000)
     assert served.added(BYTES) == dict.fromkeys(USUAL, 10 * 10**7)
     assert served.added() == times(2 * 10)
+
+
+@pytest.mark.parametrize(("then", "now"), [(0, 500), (500, 0)])
+def test_tokens_from_a_cache_are_no_work(served, then, now):
+    served.warm_up(cached=then)
+    served.plain(10, cached=now)
+    served.scrape()
+    assert served.added(FLOPS) == dict.fromkeys(USUAL, 10 * 1000)
 
 
 @pytest.mark.parametrize("weight", [1, EVERY], ids=["a closer look", "an ordinary draw"])

@@ -9,6 +9,7 @@ from commands import report
 import otel_opscope as opscope
 from otel_opscope.data.close_up import CloseUp, Waste
 from otel_opscope.data.distribution import Distribution
+from otel_opscope.data.profile import Peaks
 from otel_opscope.data.rows import StepRow
 
 MS = 1_000_000
@@ -65,6 +66,17 @@ def test_a_floor_from_bytes_alone_says_so():
     assert "reaches 40.0% of peak bandwidth.\nIts dtype has no known" in report_of(
         computing_ns=None
     )
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "helps"),
+    [("cpu", "bfloat16", True), ("cpu", "int8", False), ("cuda:0", "bfloat16", False)],
+)
+def test_measuring_peaks_is_advised_only_for_what_it_measures(device, dtype, helps):
+    peaks = (Peaks(device, "a device", dtype, bytes_per_second=1e10),)
+    text = opscope.Profile(steps=(replace(STEPS, computing_ns=None),), peaks=peaks).report()
+    assert "set OPSCOPE_PEAK_FLOPS_PER_SECOND" in text
+    assert ("`opscope peaks`" in text) == helps
 
 
 def test_steps_with_a_cost_and_no_peaks_say_what_is_missing():

@@ -34,6 +34,8 @@ TABLES = (
     "dropped",
 )
 HALF_DTYPES = ("bfloat16", "float16")
+MEASURABLE_DTYPES = ("float32", *HALF_DTYPES, "float64")
+"""Those whose peak FLOP/s `opscope peaks` measures with torch."""
 
 
 @dataclass(frozen=True)

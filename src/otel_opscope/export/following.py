@@ -319,6 +319,8 @@ def _as_sums(steps: StepRow | None, rows: list[RegionRow]) -> _Sums:
             for labels, fields in ((_ALL, every), (_DETAILED, detailed)):
                 sums[labels, name] = sum(getattr(steps, each, 0) or 0 for each in fields.split())
         sums[_ALL, _NS] -= steps.detailing_ns
+        sums[_ALL, "tokens"] -= steps.cached_tokens or 0
+        sums[_DETAILED, "tokens"] -= steps.represented_cached_tokens
         sums[_ALL, "uncosted"] = steps.total_ns - steps.costed_ns
     return sums
 

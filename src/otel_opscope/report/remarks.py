@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from otel_opscope.data.profile import Aggregates
+from otel_opscope.data.profile import MEASURABLE_DTYPES, Aggregates
 from otel_opscope.data.rows import ENCODER, EVEN_ROUTING, SCHEDULING
 from otel_opscope.data.vocabulary import COMPILING_BRICK
 from otel_opscope.report.layout import percent, plural, printable, significant
@@ -64,9 +64,12 @@ def on_floors(profile: Aggregates, section: Section) -> Iterator[str]:
         return
     steps = section.steps
     if steps and steps.floor_ns and steps.flops and not allowed.of_peak_flops:
+        lacking = {x.dtype for x in profile.peaks if x.device == "cpu" and not x.flops_per_second}
+        measurable = " and ".join(dtype for dtype in MEASURABLE_DTYPES if dtype in lacking)
         yield (
             "Its dtype has no known peak FLOP/s, so the floor comes from bytes alone and may be "
-            "far too low. On a CPU, `opscope peaks` measures more dtypes."
+            "far too low. If you know that peak, set OPSCOPE_PEAK_FLOPS_PER_SECOND."
+            + f" With torch, `opscope peaks` measures it for {measurable}." * bool(measurable)
         )
     if steps and allowed.ns > section.time_ns and (steps.gpu_ns or 0) > steps.gpu_wall_ns:
         yield (

@@ -21,7 +21,7 @@ from otel_opscope.data.difference import since
 from otel_opscope.data.profile import TABLES, Aggregates
 from otel_opscope.data.rows import StepRow
 from otel_opscope.export.catalogue import Reading
-from otel_opscope.report.cause.pace import Pace, between_ns, pace_of
+from otel_opscope.report.cause.pace import Pace, pace_of
 from otel_opscope.report.cause.timeline import total
 from otel_opscope.report.cause.verdict import Cause
 from otel_opscope.report.cause.why import Moment, explain
@@ -150,7 +150,7 @@ class History:
 
     def _add(self, reading: Reading) -> None:
         profile, now = reading.profile, self._clock()
-        steps = Aggregates(steps=profile.steps, models=profile.models)
+        steps = Aggregates(steps=profile.steps, models=profile.models, requests=profile.requests)
         if (added := since(steps, self._steps)) is steps:  # a later reading has overtaken it
             added = Aggregates()
         if profile.steps and not self._steps.steps:
@@ -161,7 +161,7 @@ class History:
             rows.setdefault(row.model, []).append(row)
         self._units = _units(profile)
         paces = {
-            model: pace_of([row for row in own if row.count], between_ns(added, model))
+            model: pace_of([row for row in own if row.count], added, model)
             for model, own in rows.items()
         }
         busiest = _busiest(paces)

@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 
 import pytest
@@ -5,8 +6,9 @@ from report.cause.past import Past
 from report.cause.scenes import scene
 
 from otel_opscope.data.distribution import Distribution
+from otel_opscope.data.profile import Aggregates
 from otel_opscope.data.rows import RequestRow
-from otel_opscope.report.diff.profiles import compare
+from otel_opscope.report.diff.profiles import compare_saves
 
 
 def serving(waiting_ms, requests=20, **fault):
@@ -18,12 +20,12 @@ def serving(waiting_ms, requests=20, **fault):
 
 
 def cause(after):
-    return compare(serving(0), after, ("a", "b")).cause
+    return compare_saves(serving(0), after, ("a", "b")).cause
 
 
 def test_a_queue_at_the_same_pace_is_load():
     found = cause(serving(600))
-    assert (found.kind, found.share) == ("load", 1)
+    assert (found.kind, found.share, found.slower) == ("load", 1, 3)
     assert found.evidence.startswith("Requests of m take 300% longer")
     assert "to 600" in found.evidence
 
@@ -39,9 +41,47 @@ def test_a_queue_behind_slower_steps_does_not_hide_their_cause():
     assert "meanwhile a request's waiting went from" in found.evidence
 
 
-def test_why_finds_a_queue_in_the_history(monkeypatch):
+@pytest.fixture
+def past(monkeypatch):
     past = Past(monkeypatch)
-    past.add(300, lambda: serving(0))
+    past.add(100, lambda: serving(0))
+    return past
+
+
+@pytest.mark.parametrize(
+    ("seconds", "pace"),
+    [(16, {}), (60, {}), (600, {}), (60, {"factor": 1.2}), (600, {"factor": 1.4, "batch": 4})],
+    ids=["young", "a minute", "older than its baseline", "with drift", "with full batches"],
+)
+def test_why_compares_a_queue_with_the_time_before_it(past, seconds, pace):
     assert past.cause().kind == "none"
-    past.add(60, lambda: serving(600))
-    assert past.cause().kind == "load"
+    past.add(seconds, lambda: serving(600, **pace))
+    found = past.cause()
+    assert (found.kind, found.slower, found.since_unix_seconds) == ("load", 3, 1e9 + 100)
+    assert found.until_unix_seconds is None
+    assert "limit batches" not in found.evidence
+
+
+def test_a_queue_that_has_gone_says_when(past):
+    past.add(32, lambda: serving(600))
+    past.add(16, lambda: serving(0))
+    found = past.cause()
+    assert (found.slower, found.until_unix_seconds) == (3, 1e9 + 132)
+    past.add(60, lambda: serving(0))
+    assert past.cause().kind == "none"
+
+
+def test_ordinary_bursts_are_no_incident(past):
+    draw, kinds = random.Random(0), []
+    for turn in range(200):
+        past.add(4, lambda: serving(draw.choice([0, 0, 0, 300])))
+        if turn >= 80 and turn % 6 == 0:
+            kinds.append(past.cause().kind)
+    assert set(kinds) == {"none"}
+
+
+def test_the_queue_of_a_model_that_is_not_the_busiest_is_found(monkeypatch):
+    past, busiest = Past(monkeypatch), scene(800, model="other")
+    for waiting_ms in (0, 600):
+        past.add(80, lambda ms=waiting_ms: Aggregates.merge([busiest, serving(ms)]))
+    assert past.cause().evidence.startswith("Requests of m take 300% longer")

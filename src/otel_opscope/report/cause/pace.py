@@ -5,10 +5,11 @@ Time a round does not depend on how much traffic there is, as tok/s does.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from otel_opscope.data.profile import Aggregates
-from otel_opscope.data.rows import StepRow
+from otel_opscope.data.rows import RequestRow, StepRow, merge_rows
 
 LEAST_SLOWDOWN = 0.15
 """Healthy runs drift by nearly this much."""
@@ -24,11 +25,16 @@ class Claim(NamedTuple):
 
 
 class Pace(NamedTuple):
+    """One model's sums over a stretch of time. Those of two stretches add up."""
+
     steps_ns: float = 0
     between_ns: float = 0
     rounds: float = 0
     work: float = 0
     """FLOPs, or else tokens or items. It is only ever compared with the same model's."""
+    requests: float = 0
+    """Those that ended, and whose wait for a first step is known."""
+    waiting_ns: float = 0
 
     @property
     def ns(self) -> float:
@@ -43,15 +49,25 @@ class Pace(NamedTuple):
         return self.work / self.rounds
 
 
-def pace_of(rows: Sequence[StepRow], between_ns: float) -> Pace:
-    """Of one model's steps. A draft step gives its caller nothing until a draft is accepted."""
+def pace_of(rows: Sequence[StepRow], profile: Aggregates, model: str) -> Pace:
+    """The pace of some of a model's steps, with its time between steps and its requests' waits."""
+    # A draft step gives its caller nothing until a draft is accepted.
     giving = [row for row in rows if row.step != "draft"] or rows
+    requests = requests_of(profile, model)
     return Pace(
         sum(row.count * step_ns(row) for row in rows),
-        between_ns,
+        between_ns(profile, model),
         sum(r.count * (1 + (r.accepted_drafts or 0) / (r.sequences or r.count)) for r in giving),
         sum(row.flops or positions(row) for row in rows),
+        *((requests.waiting.count, requests.waiting.total_ns) if requests else ()),
     )
+
+
+def requests_of(profile: Aggregates, model: str) -> RequestRow | None:
+    """All of a model's requests as one row, whatever their operation or outcome."""
+    own = (row for row in profile.requests if row.model == model)
+    rows = merge_rows(replace(row, operation="", provider="", error="") for row in own)
+    return next(iter(rows), None)
 
 
 def step_ns(row: StepRow) -> float:

@@ -16,8 +16,8 @@ from otel_opscope.report.cause.host import (
     more_sleep,
     ruled_out,
 )
-from otel_opscope.report.cause.pace import LEAST_SLOWDOWN, Claim, Pace, between_ns, pace_of, step_ns
-from otel_opscope.report.cause.queue import longer_wait
+from otel_opscope.report.cause.pace import LEAST_SLOWDOWN, Claim, Pace, pace_of, step_ns
+from otel_opscope.report.cause.queue import LongerWait
 from otel_opscope.report.cause.steps import Kind, load_changes, step_claims
 from otel_opscope.report.diff.change import Comparison
 from otel_opscope.report.diff.noise import noise_ns, scatter_of
@@ -128,34 +128,42 @@ class _Subject(NamedTuple):
         return new_ns - old_ns * self.new.rounds / self.old.rounds
 
 
-def find_cause(
-    before: Aggregates,
-    after: Aggregates,
-    compared: Sequence[tuple[tuple[Run, Run], Comparison]],
-    has_bricks: bool,
-    model: str | None = None,
-) -> Cause:
-    """Of the model that lost most time, unless one is given."""
-    cause = _of_pace(before, after, compared, has_bricks, model)
-    if cause.model is None or not (wait := longer_wait(before, after, cause.model)):
+def with_queue(cause: Cause, wait: LongerWait | None) -> Cause:
+    """Adds a longer queue to the verdict on a model's pace.
+
+    Slower steps make a queue, so a fault in them stays the cause. But a burst of requests also
+    fills the batches, which slows each token a little, and smaller batches would be no remedy.
+    """
+    if wait is None:
         return cause
-    if cause.kind != "none":  # slower steps make a queue
+    is_drift = cause.kind in UNSUPPORTED and (cause.slower or MOST_DRIFT) < MOST_DRIFT
+    if cause.kind != "none" and not ((cause.kind == "load" or is_drift) and wait.share > 1 / 2):
         return replace(cause, reason=f"{cause.reason}; meanwhile {wait.evidence}")
-    finding = f"Requests of {cause.model or 'the model'} take {wait.slower:.0%} longer"
-    reason = (
-        f", because they queue behind others while its pace holds: {wait.evidence}; "
-        "let it take larger batches, or add capacity"
+    pace = cause.finding
+    if cause.kind == "load":
+        pace += cause.reason.removesuffix(f"; {_CAUSES['load'][1]}")
+    meanwhile = f"; meanwhile {pace}" * (cause.model == wait.model)
+    return Cause(
+        "load",
+        f"Requests of {wait.model or 'the model'} take {wait.slower:,.0%} longer",
+        f", because they queue behind others: {wait.evidence}{meanwhile}; "
+        "add capacity, or let it take larger batches",
+        share=wait.share,
+        model=wait.model,
+        slower=wait.slower,
+        since_unix_seconds=wait.since_unix_seconds,
+        until_unix_seconds=wait.until_unix_seconds,
     )
-    return Cause("load", finding, reason, share=wait.share, model=cause.model)
 
 
-def _of_pace(
+def find_cause(
     before: Aggregates,
     after: Aggregates,
     compared: Sequence[tuple[tuple[Run, Run], Comparison]],
     has_bricks: bool,
     model: str | None,
 ) -> Cause:
+    """Judges the pace of the given model, or else of the one that lost most time."""
     by_model: dict[str, list[tuple[Run, Run]]] = defaultdict(list)
     for pair, comparison in compared:
         if comparison.unit != "run" and model in (None, comparison.after.model):
@@ -200,7 +208,7 @@ def _whole(
         model, seen = paired[0].model, cold | {row.step for row in paired}
         others = (row for row in profile.steps if row.model == model and row.step not in seen)
         rows = [*paired, *(row for row in others if row.count and not _is_lone(row))]
-        sides.append((rows, pace_of(rows, between_ns(profile, model))))
+        sides.append((rows, pace_of(rows, profile, model)))
     (olds, old_pace), (news, new_pace) = sides
     unit = "token" if any(row.output_tokens for row in news) else "step"
     subject = _Subject(model or "The model", unit, kinds, olds, news, old_pace, new_pace)

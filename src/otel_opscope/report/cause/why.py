@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from otel_opscope.data.difference import since
 from otel_opscope.data.profile import Aggregates
-from otel_opscope.report.cause.pace import LEAST_SLOWDOWN, between_ns
+from otel_opscope.report.cause.pace import LEAST_SLOWDOWN, Pace, between_ns
+from otel_opscope.report.cause.queue import LongerWait, long_waits, longer_wait
 from otel_opscope.report.cause.timeline import Episode, Paces, find_episode
-from otel_opscope.report.cause.verdict import MOST_DRIFT, UNSUPPORTED, Cause
+from otel_opscope.report.cause.verdict import MOST_DRIFT, UNSUPPORTED, Cause, with_queue
 from otel_opscope.report.diff.profiles import Diff, compare
 from otel_opscope.report.layout import duration, percent, significant
 
@@ -19,8 +20,10 @@ _LEAST_INCIDENT_SECONDS = 8
 _ORDINARY_LOAD = 3
 _STUCK_NS, _STUCK_FACTOR = 5e9, 2
 _MOST_JUDGED = 3
-# A slowdown is over once it has been for this long. Throughput is compared with so much before.
-_OVER_SECONDS, _THROUGHPUT_SECONDS = 4, 300
+# A slowdown is over once the model has been healthy for this long.
+_OVER_SECONDS = 4
+# Throughput and waits are compared with this much of the time before they changed.
+_BASELINE_SECONDS = 300
 # In halves until it is this much older than the window, so that its past is more than warm-up.
 _YOUNG = 1.25
 # A short window has these by chance, where the other causes have evidence of their own.
@@ -89,8 +92,13 @@ class _Inquiry:
             diff = max((diff, *diffs), key=lambda x: (bool(x.cause.share), x.cause.kind != "none"))
         remark = "Compared with {}: {}.".format(*diff.sources) * bool(diff.comparisons)
         cause = self._less_done(diff.cause, start) if diff.cause.share is None else diff.cause
-        stuck = self._stuck(open_ns) if cause.share is None else None
-        return replace(diff, cause=stuck or cause, remark=remark)
+        if cause.share is None and (stuck := self._stuck(open_ns)):
+            return replace(diff, cause=stuck, remark=remark)
+        # Unless some model is slower, any model's queue is the news.
+        queued = [x.model for x in episodes if cause.kind == "none" or x.model == cause.model]
+        waits = (self._longer_wait(model, start) for model in queued[:_MOST_JUDGED])
+        wait = next(filter(None, waits), None)
+        return replace(diff, cause=with_queue(cause, wait), remark=remark)
 
     def _age(self, at: int) -> float:
         return self._moments[-1].seconds - self._moments[at].seconds
@@ -154,11 +162,29 @@ class _Inquiry:
     def _is_over(self, model: str, at: int) -> bool:
         return self._age(at) >= _OVER_SECONDS and any(model in x for x in self._history[at + 1 :])
 
+    def _baseline_start(self, until: int) -> int | None:
+        most_age = self._age(until) + _BASELINE_SECONDS
+        return next((x for x in range(self._first, until) if self._age(x) <= most_age), None)
+
+    def _longer_wait(self, model: str, start: int) -> LongerWait | None:
+        """Compares the waits in the window with those before the present queue formed."""
+        if not (spell := long_waits([x.get(model, Pace()) for x in self._history], start)):
+            return None
+        began, last = spell
+        if (first := self._baseline_start(min(began, start))) is None:
+            return None
+        before = self._between(first, min(began, start))
+        # One short burst is ordinary, unless it shows in the whole window's mean.
+        if not (wait := longer_wait(before, self._between(start, self._end), model)):
+            return None
+        wait = longer_wait(before, self._between(max(began, start), last), model) or wait
+        since, until = (self._moments[at].unix_seconds for at in spell)
+        is_over = self._is_over(model, last)
+        return wait._replace(since_unix_seconds=since, until_unix_seconds=until if is_over else None)
+
     def _less_done(self, cause: Cause, start: int) -> Cause:
-        """Throughput can fall while each token is as quick as ever."""
-        most_age = self._age(start) + _THROUGHPUT_SECONDS
-        first = next((x for x in range(self._first, start) if self._age(x) <= most_age), None)
-        if first is None or cause.model is None:
+        """Adds a fall in throughput, which can come while each token is as quick as ever."""
+        if (first := self._baseline_start(start)) is None or cause.model is None:
             return cause
         old, new = (self._throughput(cause.model, *x) for x in ((first, start), (start, self._end)))
         if not 0 < new.done * (1 + LEAST_SLOWDOWN) * max(1, 1 + (cause.slower or 0)) < old.done:

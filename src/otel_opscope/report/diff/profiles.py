@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from otel_opscope.data.difference import since
 from otel_opscope.data.profile import Aggregates
-from otel_opscope.report.cause.verdict import Cause, find_cause
+from otel_opscope.report.cause.queue import longer_wait
+from otel_opscope.report.cause.verdict import Cause, find_cause, with_queue
 from otel_opscope.report.diff.change import Comparison
 from otel_opscope.report.diff.comparison import compare_runs
 from otel_opscope.report.diff.pairs import Run, paired, runs, shared_parts
@@ -42,7 +43,20 @@ class Diff:
 
 
 def compare_saves(before: Aggregates, after: Aggregates, sources: tuple[str, str]) -> Diff:
-    """A later save of a run holds the earlier one, which would water down any change."""
+    """What `opscope diff` reports of two saved profiles."""
+    before, after, remark = _comparable(before, after, sources)
+    diff = compare(before, after, sources)
+    wait = None if diff.cause.model is None else longer_wait(before, after, diff.cause.model)
+    return replace(diff, cause=with_queue(diff.cause, wait), remark=remark)
+
+
+def _comparable(
+    before: Aggregates, after: Aggregates, sources: tuple[str, str]
+) -> tuple[Aggregates, Aggregates, str]:
+    """Both profiles without what would distort a change, and a sentence on what was left out.
+
+    A later save of a run holds the earlier one. Two separate runs may each have compiled.
+    """
     if before.run_id and before.run_id == after.run_id:
         for later, earlier in ((1, 0), (0, 1)):
             sides = [before, after]
@@ -53,13 +67,10 @@ def compare_saves(before: Aggregates, after: Aggregates, sources: tuple[str, str
                     f"{sources[later]} is a later save of the same run as {sources[earlier]}, "
                     "so only what came after that one is compared with it."
                 )
-                return replace(compare(sides[0], sides[1], sources), remark=remark)
+                return sides[0], sides[1], remark
     (before, was_ns), (after, now_ns) = without_compiling(before), without_compiling(after)
-    diff = compare(before, after, sources)
-    if was_ns or now_ns:
-        remark = f"Left out, the time spent compiling: {duration(was_ns)} before, "
-        return replace(diff, remark=f"{remark}{duration(now_ns)} after.")
-    return diff
+    times = f"{duration(was_ns)} before, {duration(now_ns)} after"
+    return before, after, f"Left out, the time spent compiling: {times}." * bool(was_ns or now_ns)
 
 
 def compare(
