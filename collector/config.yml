@@ -1,5 +1,6 @@
 # The OpenTelemetry Collector: OTLP in; spans to Jaeger; metrics held for Prometheus to scrape.
 # It listens on every interface, as a container must. Overlays are further --config files.
+# Nothing here authenticates: whoever reaches a port may use it.
 receivers:
   otlp:
     protocols:
@@ -19,6 +20,7 @@ exporters:
     endpoint: jaeger:4317
     tls:
       insecure: true
+    # While Jaeger is away, spans wait in memory for up to 5 minutes. See overlays/persistent-queue.yml.
     sending_queue:
       sizer: items
       queue_size: 200000

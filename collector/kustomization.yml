@@ -3,6 +3,9 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
+# The cluster needs the Prometheus Operator, and a Grafana whose sidecar watches this namespace.
+# Exemplars need `exemplar-storage` in Prometheus's `enableFeatures`. With a Collector of your own,
+# `kubectl apply -f collector/kubernetes` takes only the server and the rules.
 resources:
   - kubernetes/parts/collector.yml
   - kubernetes/prometheus-rule.yml

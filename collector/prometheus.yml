@@ -1,3 +1,4 @@
+# Prometheus: scrapes the Collector and the servers in targets.yml, and evaluates the alerts.
 global:
   scrape_interval: 15s
   evaluation_interval: 30s

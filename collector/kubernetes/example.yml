@@ -28,6 +28,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            # So that spans name their pod, namespace and node.
             - name: OTEL_RESOURCE_ATTRIBUTES
               value: service.instance.id=$(POD_NAME),k8s.pod.name=$(POD_NAME),k8s.namespace.name=$(POD_NAMESPACE),k8s.node.name=$(NODE_NAME)
             - name: OTEL_SERVICE_NAME
@@ -35,7 +36,8 @@ spec:
             - name: OTEL_EXPORTER_OTLP_ENDPOINT
               value: http://otel-collector:4318
             # The PodMonitor scrapes our metrics, so a push would count them twice. The
-            # OpenTelemetry Operator asks for one, with OTEL_METRICS_EXPORTER=otlp.
+            # OpenTelemetry Operator asks for one, with OTEL_METRICS_EXPORTER=otlp. To push
+            # instead, turn this on, set OTEL_METRIC_EXPORT_INTERVAL=15000 and delete the PodMonitor.
             - name: OPSCOPE_PUSH_METRICS
               value: "off"
             # Other pods get /metrics and /healthz. `kubectl port-forward` still gets the page.
@@ -44,6 +46,7 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: opscope, containerPort: 9464}
+          # Stops a rollout whose metrics are not served. Take it out if you set OPSCOPE_ENABLED=0.
           # Not a liveness probe: trouble with our port must never restart a working server.
           startupProbe:
             httpGet: {path: /healthz, port: opscope}

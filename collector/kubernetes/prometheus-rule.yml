@@ -22,7 +22,7 @@ spec:
         - record: opscope:threshold:replica_slowdown
           expr: vector(1.5)
 
-        # The share of step time that a brick's slowdown must cost.
+        # The share of step time that a brick's slowdown must take.
         - record: opscope:threshold:brick_share
           expr: vector(0.05)
 

@@ -1,4 +1,8 @@
-"""Runs the Collector, Prometheus, Alertmanager and Jaeger until interrupted."""
+"""Runs the Collector, Prometheus, Alertmanager and Jaeger's API until interrupted.
+
+Prometheus and Alertmanager must be on the PATH. The other two are built with Go, once, into
+~/.cache/otel-opscope.
+"""
 
 import argparse
 import signal
@@ -30,7 +34,7 @@ def _interrupt_once(*_: object) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m collector.local", description=__doc__)
     parser.add_argument("--build", action="store_true", help="only build the Go programs")
-    parser.add_argument("--free-ports", action="store_true", help="not the usual ports")
+    parser.add_argument("--free-ports", action="store_true", help="use any ports that are free")
     parser.add_argument(
         "--folder", type=Path, default=ROOT / "build" / "stack", help="for data and logs"
     )

@@ -37,6 +37,8 @@ class ServiceError(Exception):
 
 
 class Stack(contextlib.AbstractContextManager["Stack"]):
+    """The services that have been started, with their data and logs in one folder."""
+
     def __init__(self, folder: Path, ports: Mapping[tuple[str, int], int] | None = None) -> None:
         """`ports` maps (service, its port in a container) to a port here. Others get a free one."""
         self.folder, self._ports = folder.resolve(), dict(ports or {})
@@ -53,7 +55,7 @@ class Stack(contextlib.AbstractContextManager["Stack"]):
         return f"http://{self.address(name, port or KINDS[name][1])}"
 
     def start(self, name: str, *more: str, kind: str | None = None) -> None:
-        """Returns once it is ready. `more` are further arguments, with a container's paths."""
+        """Starts a service, and waits. `more` are further arguments, with a container's paths."""
         kind = kind or name
         program, port, ready_path = KINDS[kind]
         home = self.folder / name
@@ -109,6 +111,8 @@ class Stack(contextlib.AbstractContextManager["Stack"]):
                 copy.write_text(self._moved(source.read_text(), name))
 
     def _moved(self, text: str, name: str) -> str:
+        """A config or an argument, with a container's addresses and folders changed to ours."""
+
         def address(found: re.Match[str]) -> str:
             host, separator, port = found.groups()
             owner = name if host == "0.0.0.0" else host
@@ -119,7 +123,7 @@ class Stack(contextlib.AbstractContextManager["Stack"]):
         return text.replace(_MOUNT, str(home / "config"))
 
     def _check_ports_are_free(self, name: str) -> None:
-        """Otherwise another program's answer would pass for this one's."""
+        """Refuses a port that is taken, as another program's answer would pass for this one's."""
         for port in (here for (owner, _), here in self._ports.items() if owner == name):
             try:
                 _bind(port)

@@ -1,5 +1,6 @@
 # Over config.yml, on each node of a fleet: all spans of a trace go to one gateway, and metrics go
-# straight to remote write, so that each series has one writer.
+# straight to remote write, so that each series has one writer. Put in your gateways' and your
+# Prometheus's addresses.
 exporters:
   load_balancing:
     routing_key: traceID

@@ -1,4 +1,5 @@
-# Over config.yml, behind the agents: keeps or drops each trace as a whole.
+# Over config.yml, behind the agents: keeps or drops each trace as a whole. It keeps every trace
+# with a step or an error in its first 30 s, and a tenth of the rest.
 processors:
   tail_sampling:
     decision_wait: 30s

@@ -1,3 +1,5 @@
+"""Writes each dashboard as JSON, and a kustomization that makes ConfigMaps of them."""
+
 import argparse
 import json
 from pathlib import Path
@@ -19,11 +21,10 @@ configMapGenerator:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m grafana.generate")
-    parser.add_argument(
-        "-o", "--output", type=Path, default=Path(__file__).parents[1] / "dashboards"
-    )
-    parser.add_argument("--traces", choices=("jaeger", "tempo"), default="jaeger")
+    parser = argparse.ArgumentParser("python -m grafana.generate", description=__doc__)
+    committed, stores = Path(__file__).parents[1] / "dashboards", ("jaeger", "tempo")
+    parser.add_argument("-o", "--output", type=Path, default=committed, help="the folder")
+    parser.add_argument("--traces", choices=stores, default="jaeger", help="what holds your traces")
     arguments = parser.parse_args()
     boards = (each.BOARD for each in (overview, roofline, host_and_device, fleet))
     dashboards = [*(each.build(arguments.traces) for each in boards), runbook.build()]

@@ -24,6 +24,8 @@ _EXPLORE = '{"a":{"datasource":"${traces}","range":{"from":"${__from}","to":"${_
 
 @dataclass(frozen=True)
 class Board:
+    """One dashboard: rows of panels by their titles, and any variables of its own."""
+
     name: str
     title: str
     description: str
@@ -43,6 +45,7 @@ class Board:
 
 
 def finished(board: build.Dashboard) -> model.Dashboard:
+    """Builds a dashboard, and gives its panels their ids and Grafana's version."""
     built = board.build()
     for number, panel in enumerate(built.panels or (), start=1):
         panel.id_val = number
@@ -53,7 +56,7 @@ def finished(board: build.Dashboard) -> model.Dashboard:
 
 
 def _clear_sdk_defaults(built: model.Dashboard) -> None:
-    """Some tuck the links away in a menu, and the rest are not in Grafana's schema."""
+    """Clears defaults that would tuck the links away in a menu, or are not in Grafana's schema."""
     for control in (*(built.links or ()), *(built.annotations.list_val or ())):
         control.placement = None
     for variable in built.templating.list_val or ():

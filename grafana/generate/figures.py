@@ -1,4 +1,9 @@
-"""The report's figures as PromQL. `report/losses.py` defines them for a profile."""
+"""The report's figures as PromQL. `report/losses.py` defines them for a profile.
+
+They differ where metrics hold less than a profile: sampled bricks are predicted from the latest
+detailed steps and not from all, and bricks' floors say what is allowed only if they cover half of
+the time.
+"""
 
 from dataclasses import dataclass
 
@@ -32,8 +37,7 @@ class Window:
         return mean(STEP_DURATION, by, earlier=self.earlier)
 
     def tokens(self, by: str = STEP) -> str:
-        """A prefill's prompt less what was cached, with the output too in a mixed step. Elsewhere
-        it is the output, if there is any."""
+        """The tokens that a rate counts, as `tokens_of` in `report/sample.py` defines them."""
 
         def computed(*matchers: str) -> str:
             given = self.sum(by, "opscope_tokens_total", 'type="input"', *matchers)
@@ -55,7 +59,7 @@ class Window:
         return ratio(*(self.sum(STEP, name) for name in names))
 
     def brick_seconds(self, by: str, *matchers: str) -> str:
-        """Absent if none ran in the window."""
+        """The time of bricks. It is absent if none ran in the window."""
         return positive(self.sum(by, "opscope_brick_duration_seconds_sum", *matchers))
 
     def floor(self, by: str, *matchers: str) -> str:
@@ -76,12 +80,12 @@ class Window:
         return ratio(self.floor(by), self.floored_seconds(by))
 
     def a_token(self, series: str) -> str:
-        """Or a step, where there are no tokens."""
+        """A series divided by the tokens, or by the steps where there are no tokens."""
         units = first_of(self.tokens(), positive(self.steps()))
         return f"({series} / on ({STEP}) group_left () {units})"
 
     def idle_share(self) -> str:
-        """Of the steps whose GPU time is known."""
+        """The GPU's idle share of the steps whose GPU time is known."""
         names = "opscope_step_gap_seconds_total", "opscope_step_gpu_known_seconds_total"
         return ratio(*(self.sum(STEP, name) for name in names))
 

@@ -1,4 +1,4 @@
-"""Which replica is slow, and what measuring costs and loses."""
+"""Which replica is slow; and opscope's own overhead, series and drops."""
 
 from otel_opscope.export.catalogue import COARSE, FINE, METRICS
 
@@ -60,7 +60,7 @@ def _replicas() -> list[Panel]:
 
 
 def _series() -> str:
-    """Most are finite buckets, so one of each row is read, and stands for the rest."""
+    """Counts each replica's series. Most are buckets, so one of each row stands for the rest."""
 
     def count(names: str, bound: str, times: int) -> str:
         chosen = within_replicas(f'__name__=~"{names}"', bound)

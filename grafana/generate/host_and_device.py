@@ -110,7 +110,7 @@ def _tiles() -> list[Panel]:
         largest_first="time a tile",
         empty=empty,
     )
-    description = "The rate inside each level. A level far below the next one in is overhead."
+    description = "FLOP/s at each level. One far below the level inside it spends time elsewhere."
     history = over_time("Tile rate", description, FLOPS, {"{{level}}": flops}, empty)
     return [summary.span(12), history]
 

@@ -8,7 +8,7 @@ _WAITING = 'state="waiting_for_cpu"'
 
 
 def time_a_step(window: Window) -> str:
-    """By `cause`. The evidence is a whole process's, so it is divided by all of its steps."""
+    """Each `cause`'s time a step. The evidence is a process's, so all of its steps share it."""
 
     def rate(name: str, *matchers: str) -> str:
         offset = " offset $baseline" * window.earlier
@@ -41,7 +41,7 @@ def time_a_step(window: Window) -> str:
 
 
 def _of_both(operation: str, first: str, second: str) -> str:
-    """For each replica. One that has only either of them keeps that."""
+    """Combines two series for each replica. One that has only either of them keeps that."""
     return f"{operation} by ({REPLICA}) ({first} or {labelled(second, 'part', 'second')})"
 
 

@@ -65,7 +65,7 @@ def palette() -> FieldColor:
 def over_time(
     title: str, description: str, unit: str, lines: Mapping[str, str], empty: str = NO_STEPS
 ) -> Panel:
-    """`lines` gives each legend its expression."""
+    """A graph. `lines` gives each legend its expression."""
     panel = described(timeseries.Panel(), title, description, unit, empty)
     for ref, (name, expression) in zip(ascii_uppercase, lines.items(), strict=False):
         panel.with_target(query(ref, expression).range().legend_format(name))
@@ -92,7 +92,7 @@ def table(
     largest_first: str,
     empty: str = NO_STEPS,
 ) -> Panel:
-    """A row for each set of the labels in `keys`, and a query for each column."""
+    """A table with a row for each set of the labels in `keys`, and a query for each column."""
     panel = described(tables.Panel(), title, description, columns[0].unit, empty).span(24)
     labels, names = keys.split(", "), {}
     for ref, column in zip(ascii_uppercase, columns, strict=False):

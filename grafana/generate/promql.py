@@ -27,6 +27,7 @@ _BY_LABEL = {
 
 
 def select(name: str, *matchers: str) -> str:
+    """A metric's selector, narrowed by every variable that it has a label for."""
     narrowing = [_BY_LABEL[label] for label in _LABELS[name] if label in _BY_LABEL]
     return name + within_replicas(*narrowing, *matchers)
 
@@ -60,7 +61,7 @@ def labelled(series: str, label: str, value: str, *, where: str = ".*") -> str:
 
 
 def alive(series: str) -> str:
-    """Without dead processes, whose last values a Collector goes on serving."""
+    """A series without dead processes, whose last values a Collector goes on serving."""
     stopped = f"changes({select('opscope_uptime_seconds')}[$silence]) == 0"
     return f"({series} unless on ({REPLICA}) {stopped})"
 
@@ -71,7 +72,7 @@ def mean(histogram: str, by: str, *, earlier: bool = False) -> str:
 
 
 def buckets(by: str, histogram: str, *matchers: str, growth: str = "rate({}[$window])") -> str:
-    """Summed, without rows that have only +Inf, whose calls would all count as the slowest."""
+    """Sums a histogram's buckets. Rows with only +Inf are left out, or would all seem slowest."""
     finite, last, one = (
         growth.format(select(f"{histogram}_bucket", *matchers, bound))
         for bound in ('le!="+Inf"', 'le="+Inf"', ONE_BOUND)
@@ -86,7 +87,7 @@ def quantile(share: float, histogram: str, by: str) -> str:
 
 
 def firing_alerts() -> str:
-    """An alert without one of these labels is about all of its values."""
+    """Our alerts that fire for the chosen replicas. One that lacks a label matches any choice."""
     labels = [*REPLICA.split(", "), "model"]
     matchers = ", ".join(f'{label}=~"${label}|"' for label in labels)
     return f'ALERTS{{alertname=~"Opscope.+", alertstate="firing", {matchers}}}'

@@ -40,7 +40,7 @@ _seconds = NOW.sum(_POINT, "opscope_brick_costed_seconds_total")
 
 
 def _points() -> tuple[str, str]:
-    """Both have the same rows, and no 0, which a logarithmic axis cannot show."""
+    """The bricks' x and y. Both have the same rows, and no 0, which a log axis cannot show."""
     x, y = ratio(positive(_flops), _bytes), ratio(positive(_flops), _seconds)
     return f"({x} and {positive(_seconds)})", f"({y} and {positive(_bytes)})"
 

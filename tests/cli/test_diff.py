@@ -218,7 +218,7 @@ def test_without_tokens_on_both_sides_times_are_for_a_step(diff):
 def test_bricks_that_one_run_never_timed_are_not_new(diff):
     found = diff(steps({None: 10 * MS}), steps(USUAL))
     assert (list(found["rows"]), found["verdict"]) == ([REST], "same")
-    assert "not divided" in found["notes"][0]
+    assert "Only whole steps are compared" in found["notes"][0]
 
 
 def test_bricks_are_not_blamed_from_the_first_step_alone(diff, tmp_path):

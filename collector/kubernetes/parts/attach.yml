@@ -1,6 +1,8 @@
 # Brings otel-opscope into a server's image that lacks it. Put in the image that you built from
 # collector/attach.Dockerfile, and the folder that this prints in the server's image:
 #   python3 -c 'import site; print(site.getsitepackages()[0])'
+# The container's `args` must be the server's whole command, since ours replaces its entry point.
+# If one of the server's libraries is too old for us, that is logged and the startup probe fails.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,4 +1,5 @@
 # Has the OpenTelemetry Operator instrument the server too, by the namespace's Instrumentation.
+# That one's endpoint must take OTLP over HTTP. Our spans then go through the Operator's provider.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

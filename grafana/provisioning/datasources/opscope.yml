@@ -14,6 +14,8 @@ datasources:
       prometheusType: Prometheus
       prometheusVersion: 3.1.0
       alertmanagerUid: alertmanager
+      # An exemplar's links belong to the data source, so copy these to a Grafana of your own. Its
+      # Prometheus needs --enable-feature=exemplar-storage. For Tempo, use Grafana's internal link.
       exemplarTraceIdDestinations:
         # The browser follows this one, so it names the published port. `$$` is a literal `$`.
         - name: trace_id

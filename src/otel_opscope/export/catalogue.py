@@ -1,4 +1,8 @@
-"""Every metric and span attribute, defined once. Both exporters and the docs follow it."""
+"""Defines every metric and span attribute, once. Both exporters and the reference follow it.
+
+What is unknown is absent, never 0. A description is also the metric's help text, so it must make
+sense alone.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -24,6 +28,8 @@ FINE = tuple(range(-80, 29, 2))
 
 
 class Exemplar(NamedTuple):
+    """A sampled span that a histogram's bucket links to."""
+
     seconds: float
     unix_ns: int
     trace_id: int
@@ -51,6 +57,13 @@ class Reading:
 
 @dataclass(frozen=True, eq=False)
 class Metric:
+    """One metric: its OTLP name and unit, and how to read its points from a `Reading`.
+
+    A histogram shows the buckets in `bounds`, and those that the GenAI conventions have `advised`.
+    Every count is exact, so a profile that was saved without the advised bounds is exported without
+    them.
+    """
+
     name: str
     unit: str
     kind: Literal["counter", "gauge", "histogram"]
@@ -73,7 +86,7 @@ class Metric:
         return tuple(self.edges), own, [ns for s, ns in self.edges.items() if s not in own]
 
     def histogram(self, value: Distribution) -> tuple[tuple[float, ...], list[int]]:
-        """The bounds at which its counts are known, and how many lie at or below each."""
+        """The bounds at which a value's counts are known, and how many lie at or below each."""
         every, own, advised_ns = self._layout
         if not value.is_bucketed:
             return (), []
@@ -98,7 +111,7 @@ class Metric:
 def _column(
     table: str, column: str, *, needs: str | None = None
 ) -> Callable[[Reading], Iterator[Point]]:
-    """One field of each row where it is known. Nanoseconds become seconds."""
+    """Reads one field of each row where it is known, and `needs` is not 0. Times become seconds."""
 
     def points(reading: Reading) -> Iterator[Point]:
         for row in reading.measured if table == "measured" else getattr(reading.profile, table):
@@ -129,7 +142,7 @@ def _tokens(reading: Reading) -> Iterator[Point]:
 def _by_model_of_steps(
     columns: dict[Labels, str],
 ) -> Callable[[Reading], Iterable[Point]]:
-    """Fields added up over a model's kinds of step. Each has its further labels as its key."""
+    """Reads fields, added up over a model's kinds of step. Their keys are their further labels."""
 
     def points(reading: Reading) -> Iterable[Point]:
         sums: Counter[Labels] = Counter()
@@ -188,25 +201,26 @@ METRICS = (
            "Least memory traffic of steps, detailed or not"),
     Metric("opscope.step.costed", "s", "counter", _STEP,
            _column("steps", "costed_ns", needs="costed_ns"),
-           "Wall time of the steps that have a cost"),
+           "Wall time of the steps whose FLOPs and bytes are known"),
     Metric("opscope.step.floor", "s", "counter", _STEP, _column("steps", "floor_ns"),
            "Least time that the device's peaks allow for steps, detailed or not"),
     Metric("opscope.step.floored", "s", "counter", _STEP,
            _column("steps", "floored_ns", needs="floored_ns"),
            "Wall time of the steps that have a floor"),
     Metric("opscope.step.compute_floor", "s", "counter", _STEP, _column("steps", "computing_ns"),
-           "Time that those steps' FLOPs would take at the compute roof"),
+           "Time that the FLOPs of the steps that have a floor would take at the compute roof"),
     Metric("opscope.step.memory_floor", "s", "counter", _STEP, _column("steps", "moving_ns"),
-           "Time that those steps' bytes would take at the memory roof"),
+           "Time that the bytes of the steps that have a floor would take at the memory roof"),
     Metric("opscope.steps.detailed", "{step}", "counter", _STEP, _column("steps", "detailed"),
            "Steps whose bricks were timed"),
     Metric("opscope.step.gpu_known", "s", "counter", _STEP,
            _column("steps", "gpu_wall_ns", needs="gpu_steps"),
            "Wall time of the steps whose GPU time is known"),
     Metric("opscope.step.gap", "s", "counter", _STEP, _column("steps", "gap_ns", needs="gpu_steps"),
-           "Wall time less GPU time of those steps"),
+           "Wall time less GPU time, of the steps whose GPU time is known"),
     Metric("opscope.step.encode", "s", "counter", _STEP,
-           _column("steps", "gpu_thunk_ns", needs="gpu_thunk_ns"), "Thunks' time in those steps"),
+           _column("steps", "gpu_thunk_ns", needs="gpu_thunk_ns"),
+           "Host time spent issuing ops, in the steps whose GPU time is known"),
     Metric("opscope.step.running", "s", "gauge", _STEP,
            _live(lambda now: [(labels, ns / 1e9) for labels, ns in now.running_ns.items()]),
            "Age of the oldest open step, or 0"),
@@ -216,7 +230,7 @@ METRICS = (
     Metric("opscope.tokens", "{token}", "counter", (*_STEP, "type"), _tokens,
            "Prompt tokens without padding, and output tokens that the caller gets"),
     Metric("opscope.cached_tokens", "{token}", "counter", _STEP, _column("steps", "cached_tokens"),
-           "Those of the input tokens that came from a cache, and so were not computed"),
+           "Input tokens that came from a cache. The other input tokens were computed"),
     Metric("opscope.draft_tokens", "{token}", "counter", ("model", "outcome"),
            _by_model_of_steps({("accepted",): "accepted_drafts", ("rejected",): "rejected_drafts"}),
            "Tokens drafted in speculative decoding, `accepted` or `rejected`"),
@@ -230,9 +244,9 @@ METRICS = (
     Metric("opscope.request.waiting", "s", "histogram", _REQUEST, _column("requests", "waiting"),
            "Time until a request's first step, where the server has a queue", FINE),
     Metric("opscope.request.prefill", "s", "histogram", _REQUEST, _column("requests", "prefill"),
-           "Time from its first step to its first token, with other requests' steps", FINE),
+           "Time from a request's first step to its first token, with other requests' steps", FINE),
     Metric("opscope.request.decode", "s", "histogram", _REQUEST, _column("requests", "decode"),
-           "Time from its first token to its end, likewise", FINE),
+           "Time from a request's first token to its end, with other requests' steps", FINE),
     Metric("opscope.cache.used_ratio", "", "gauge", ("model",),
            _live(lambda now: [((m,), sum(each) / len(each)) for m, each in now.cache_used.items()]),
            "Share of the key-value cache in use, as the mean over engines"),
@@ -241,26 +255,28 @@ METRICS = (
     Metric("opscope.brick.duration", "s", "histogram", _BRICK, _column("bricks", "duration"),
            "Self time of a brick's calls", exemplars_of="brick"),
     Metric("opscope.brick.flops", "{FLOP}", "counter", _BRICK, _column("bricks", "flops"),
-           "Floating-point operations"),
+           "Floating-point operations of a brick's calls"),
     Metric("opscope.brick.bytes", "By", "counter", _BRICK, _column("bricks", "bytes"),
-           "Least memory traffic"),
+           "Least memory traffic of a brick's calls"),
     Metric("opscope.brick.floor", "s", "counter", _BRICK, _column("bricks", "floor_ns"),
-           "Least time that the device's peaks allow"),
+           "Least time that the device's peaks allow for a brick's calls"),
     Metric("opscope.brick.costed", "s", "counter", _BRICK,
            _column("bricks", "costed_ns", needs="costed_ns"),
-           "Self time of the calls that have a cost"),
+           "Self time of a brick's calls whose FLOPs and bytes are known"),
     Metric("opscope.brick.measured", "s", "counter", _BRICK, _column("measured", "total_ns"),
-           "Self time in detailed steps alone, each counted for the steps that it was drawn from"),
+           "A brick's self time as timed in detailed steps, each weighted by the steps that it "
+           "stands for"),
     Metric("opscope.brick.measured_calls", "{call}", "counter", _BRICK,
-           _column("measured", "count"), "Calls, likewise"),
+           _column("measured", "count"),
+           "A brick's calls in detailed steps, weighted like its time"),
     Metric("opscope.brick.measured_floor", "s", "counter", _BRICK, _column("measured", "floor_ns"),
-           "Floor, likewise"),
+           "A brick's floor in detailed steps, weighted like its time"),
     Metric("opscope.brick.elements", "{element}", "counter", _BRICK, _column("bricks", "elements"),
-           "Elements processed, where given"),
+           "Elements that a brick processed, where its timer gave them"),
     Metric("opscope.brick.input_bytes", "By", "counter", _BRICK, _column("bricks", "bytes_in"),
-           "Bytes taken in, where given"),
+           "Bytes that a brick took in, where its timer gave them"),
     Metric("opscope.brick.output_bytes", "By", "counter", _BRICK, _column("bricks", "bytes_out"),
-           "Bytes put out, where given"),
+           "Bytes that a brick put out, where its timer gave them"),
     Metric("opscope.thunk.encode.duration", "s", "histogram", (*_STEP, "thunk"),
            _column("thunks", "duration"), "Host time spent issuing an op to a device"),
     Metric("opscope.phase.duration", "s", "histogram", _PHASE, _column("phases", "duration"),
@@ -284,7 +300,7 @@ METRICS = (
            "Time of the threads that run steps: `running`, `waiting_for_cpu`, `throttled` or `gc`. "
            "The last two overlap the others"),
     Metric("opscope.host.stolen", "s", "counter", (), _host({(): "stolen_ns"}),
-           "Those threads' share of the time that a hypervisor withheld"),
+           "Time that a hypervisor withheld from the threads that run steps"),
     Metric("opscope.host.other_threads", "s", "counter", ("threads", "state"),
            _host({("native", "running"): "native_running_ns",
                   ("native", "waiting_for_cpu"): "native_waiting_ns",
@@ -295,7 +311,7 @@ METRICS = (
     Metric("opscope.host.core", "s", "counter", (), _host({(): "core_ns"}),
            "Cores that the process may run on, added up each second"),
     Metric("opscope.dropped", "{item}", "counter", ("what", "reason"), _column("dropped", "count"),
-           "What was lost or folded"),
+           "Items that were lost, or folded into `_other` at the cap on label sets"),
     Metric("opscope.overhead", "s", "counter", (),
            lambda reading: [((), reading.profile.overhead_ns / 1e9)]
            if reading.gauges or reading.profile.overhead_ns else [],
@@ -306,7 +322,7 @@ METRICS = (
     Metric("opscope.uptime", "s", "gauge", (), _live(lambda now: [((), now.uptime_ns / 1e9)]),
            "Time since the exporters started"),
     Metric("opscope.info", "", "gauge", ("version", "recorder"),
-           _live(lambda now: [((VERSION, now.recorder), 1)]), "Always 1"),
+           _live(lambda now: [((VERSION, now.recorder), 1)]), "Always 1. See its labels"),
     Metric("gen_ai.server.request.duration", "s", "histogram", _REQUEST,
            _column("requests", "duration"), "Time from a request's start to its end", FINE,
            "request", ADVISED_SECONDS["duration"]),
@@ -322,6 +338,8 @@ METRICS = (
 
 
 class Attribute(NamedTuple):
+    """One attribute of a span, and how to read it from a record."""
+
     name: str
     read: Callable[[Any], object]
     """Gives None where the attribute is to be absent."""
@@ -346,11 +364,11 @@ REGION_ATTRIBUTES = (
     Attribute("opscope.clock", lambda region: region.clock,
               "`host` or `device`, on bricks and kernels"),
     Attribute("opscope.flops", lambda region: region.flops,
-              "Without nested bricks; on a step, the sum"),
-    Attribute("opscope.bytes", lambda region: region.bytes, "Likewise"),
-    Attribute("opscope.elements", lambda region: region.elements, "Likewise"),
-    Attribute("opscope.bytes_in", lambda region: region.bytes_in, "Likewise"),
-    Attribute("opscope.bytes_out", lambda region: region.bytes_out, "Likewise"),
+              "FLOPs, without those of nested bricks; on a step, the sum"),
+    Attribute("opscope.bytes", lambda region: region.bytes, "Memory traffic, counted likewise"),
+    Attribute("opscope.elements", lambda region: region.elements, "Elements, counted likewise"),
+    Attribute("opscope.bytes_in", lambda region: region.bytes_in, "Bytes in, counted likewise"),
+    Attribute("opscope.bytes_out", lambda region: region.bytes_out, "Bytes out, counted likewise"),
     Attribute("opscope.arithmetic_intensity", lambda region: _ratio(region.flops, region.bytes),
               "FLOPs for each byte"),
     Attribute("opscope.roof_fraction", lambda region: _ratio(region.floor_ns, region.self_ns),
@@ -391,9 +409,9 @@ REQUEST_END_ATTRIBUTES = (
     Attribute("opscope.waiting_seconds", lambda request: _seconds(request.times.waiting_ns),
               "A request's time before its first step"),
     Attribute("opscope.prefill_seconds", lambda request: _seconds(request.times.prefill_ns),
-              "From there to its first token, less other requests' prefill"),
+              "Time from its first step to its first token, less other requests' prefill"),
     Attribute("opscope.decode_seconds", lambda request: _seconds(request.times.decode_ns),
-              "From there to its end, less other requests' prefill"),
+              "Time from its first token to its end, less other requests' prefill"),
     Attribute("opscope.other_prefill_seconds",
               lambda request: _seconds(request.times.other_prefill_ns),
               "The time that other requests' prompts held it up, once it had begun"),

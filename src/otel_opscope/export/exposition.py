@@ -18,10 +18,10 @@ from otel_opscope.data.distribution import Distribution
 from otel_opscope.export.catalogue import Labels, Metric
 from otel_opscope.export.prometheus import (
     PointFamily,
-    as_text,
     empty_family,
     named_labels,
     needs_samples,
+    number_text,
 )
 
 App = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
@@ -79,7 +79,7 @@ def _lines(family: PointFamily, has_exemplars: bool) -> Iterator[str]:
     for labels, value in family.points:
         whole, before, after = _label_texts(family.metric, labels)
         if not isinstance(value, Distribution):
-            yield f"{name}{whole} {as_text(value)}\n"
+            yield f"{name}{whole} {number_text(value)}\n"
             continue
         bounds, counts, exemplars = family.buckets(labels, value)
         start = f"{name}_bucket{before}"
@@ -92,7 +92,7 @@ def _lines(family: PointFamily, has_exemplars: bool) -> Iterator[str]:
 
 @lru_cache(_REMEMBERED_LABELS)
 def _label_texts(metric: Metric, labels: Labels) -> tuple[str, str, str]:
-    """In their braces: as they are, and the parts that stand on each side of a bucket's bound."""
+    """A series' labels as text: whole, and the parts before and after a bucket's bound."""
     named = named_labels(metric, labels)
     before, _, after = _pairs(named | {"le": "+Inf"}).partition('le="+Inf"')
     return f"{{{_pairs(named)}}}" if named else "", f'{{{before}le="', f'"{after}}}'

@@ -97,7 +97,7 @@ class _Predictor:
         """Of a slowdown that has lasted until now."""
 
     def learn(self, fresh: _Sums) -> _Sums:
-        """Returns the time that it explains, by brick, of earlier steps that were slow."""
+        """Takes in new detailed steps. Returns the earlier time that they explain, by brick."""
         usual, unusual, explained = self._usual, self._unusual, self._explained_by(fresh)
         if _are_alike(fresh.step_ns, usual.step_ns):
             self._usual, self._unusual = _blend(usual, fresh), None
@@ -123,7 +123,7 @@ class _Predictor:
         return predicted
 
     def _mixed(self, count: int, wall_ns: int) -> _Sums:
-        """So many steps, of which as many are unusual as their time suggests."""
+        """Predicts so many steps, of which as many are unusual as their time suggests."""
         usual, unusual = self._usual, self._unusual
         if not unusual or unusual.step_ns == usual.step_ns:
             return usual.for_steps(count)
@@ -151,7 +151,7 @@ def _blend(older: _Sums, newer: _Sums) -> _Sums:
 
 
 def _cold_part(added: _Sums) -> _Sums:
-    """That of any process's first detailed step, which stands for itself alone."""
+    """The part of these sums that is a process's first detailed step, which stands for itself."""
     first_steps = added[_DETAILED, "first_steps"]
     if not 0 < first_steps <= added[_DETAILED, _COUNT]:  # a device may have yet to answer for it
         return _Sums()
@@ -208,13 +208,14 @@ class _Kind:
         self._calls: dict[Labels, dict[int, int]] = defaultdict(dict)
 
     def go_on_from(self, row: RegionRow) -> None:
-        """A row that was exported as it stood, until it turned out to be sampled."""
+        """Takes over a row that was exported as it stood, until it turned out to be sampled."""
         if row.labels not in self._calls:
             sums = _as_sums(None, [row])
             self._exported, self._seen = self._exported.plus(sums), self._seen.plus(sums)
             self._calls[row.labels] = dict(row.duration.buckets)
 
     def advance(self, total: _Sums) -> None:
+        """Adds the bricks of the steps since the last reading: as timed, or else as predicted."""
         added, self._seen = self._waiting.plus(total.beyond(self._seen)), total
         more = _cold_part(added)
         steps, fresh = added.beyond(more).split()
@@ -230,10 +231,8 @@ class _Kind:
         untimed = steps[_ALL, _COUNT] - detailed
         may_be_late = _MOST_UNANSWERED if _times_every_step_on_a_device(total) else 0
         if weights == detailed and 0 <= untimed <= may_be_late:
-            more, self._waiting = (
-                more.plus(fresh),
-                steps.beyond(fresh.as_all()) if untimed else _Sums(),
-            )
+            more = more.plus(fresh)
+            self._waiting = steps.beyond(fresh.as_all()) if untimed else _Sums()
         elif self._predictor and steps[_ALL, _COUNT]:
             more, self._waiting = more.plus(self._predictor.predict(steps)), _Sums()
         self._exported, self._waiting = self._exported.plus(more), self._waiting.plus(held)
@@ -262,7 +261,7 @@ class _Kind:
 
 
 class Follower:
-    """Takes all the readings of one process or tree, from any thread."""
+    """Makes sampled bricks follow the steps, in each reading of a process, from any thread."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -326,7 +325,7 @@ def _as_sums(steps: StepRow | None, rows: list[RegionRow]) -> _Sums:
 
 
 def _clock(labels: Labels) -> str:
-    """Empty unless they are a brick's."""
+    """The clock in a brick's labels. It is empty for any other row."""
     return labels[_CLOCK] if len(labels) > _CLOCK else ""
 
 

@@ -1,4 +1,8 @@
-"""What the standard `OTEL_*` variables ask for. Importing this does not load the SDK."""
+"""Reads the standard `OTEL_*` variables, and words a warning for each that we do not obey.
+
+An empty variable is an unset one. Beside a port, metrics are pushed only if that is asked for by
+name, since a backend that gets both counts them twice. Importing this does not load the SDK.
+"""
 
 import contextlib
 import hashlib
@@ -55,12 +59,13 @@ NOT_PUSHED = (
 
 
 def choice(name: str) -> str:
+    """A variable's value if it is one of those allowed, or else its default."""
     value = os.environ.get(name, "").strip().lower()
     return value if value in _CHOICES[name] else _CHOICES[name][0]
 
 
 def number(name: str, default: float) -> float:
-    """Durations are in milliseconds."""
+    """A numeric variable's value if it is valid, or else `default`. Times are in milliseconds."""
     with contextlib.suppress(ValueError):
         if (value := float(os.environ.get(name, ""))) >= _NUMBERS[name]:
             return min(value, _MAX_NUMBER)
@@ -76,6 +81,7 @@ def sdk_disabled() -> bool:
 
 
 def variable(signal: Signal, name: str) -> str:
+    """An `OTEL_EXPORTER_OTLP_` variable: the signal's own, or else the one that all share."""
     names = (f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}", f"OTEL_EXPORTER_OTLP_{name}")
     return next(filter(None, (os.environ.get(each, "").strip() for each in names)), "")
 
@@ -144,7 +150,7 @@ _OF_A_ROUTE = re.compile(r"OTEL_(\w*EXPORT|SDK_DISABLED)|\w*_(proxy|ca_bundle)$"
 
 
 def span_route() -> str:
-    """Equal in two processes if their exporters would send spans to one place in one way."""
+    """A hash that two processes share if they would send spans to one place in one way."""
     given = [each for each in os.environ.items() if each[1] and _OF_A_ROUTE.match(each[0])]
     for_spans = sorted(each for each in given if not ("_METRIC" in each[0] or "_LOG" in each[0]))
     return hashlib.sha256(ascii(for_spans).encode()).hexdigest()[:16]
@@ -237,5 +243,5 @@ def _grpc_complaints(signal: Signal, given: dict[str, str]) -> Iterator[str]:
 
 
 def new_instance_id() -> str:
-    """The host or pod, and this process. Containers may share both, so a random part follows."""
+    """A `service.instance.id` of host, process and a random part, as containers may share both."""
     return f"{socket.gethostname()}-{os.getpid()}-{os.urandom(2).hex()}"

@@ -1,4 +1,4 @@
-"""The catalogue as finished data points for the stock OTLP metric exporter."""
+"""Turns the catalogue into finished data points for the stock OTLP metric exporter."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -27,7 +27,11 @@ class _Sent(NamedTuple):
 
 
 class Deltas:
-    """The totals that a receiver has acknowledged. A failed push leaves its share to the next."""
+    """Turns totals into deltas, by keeping the totals that the receiver has acknowledged.
+
+    A failed push leaves its share to the next, so one that arrived and was never answered counts
+    twice.
+    """
 
     def __init__(self) -> None:
         self._sent: dict[tuple[Metric, Labels], _Sent] = {}
@@ -44,7 +48,7 @@ class Deltas:
         self._offered = {}
 
     def offer(self, metric: Metric, labels: Labels, total: Value) -> tuple[Value, int]:
-        """What was added, and since when. Each of a series' spans begins where its last ended."""
+        """What a series has added since it was last acknowledged, and when that was."""
         sent = self._sent.setdefault((metric, labels), _Sent(None, self._before_unix_ns))
         added = total
         if isinstance(total, Distribution):

@@ -12,7 +12,7 @@ from prometheus_client.utils import floatToGoString
 from otel_opscope.data.distribution import Distribution
 from otel_opscope.export.catalogue import METRICS, Exemplars, Labels, Metric, Point, Reading
 
-as_text: Callable[[float], str] = floatToGoString
+number_text: Callable[[float], str] = floatToGoString
 needs_samples = ContextVar("opscope_needs_samples", default=True)
 """False in a scrape of our own port, which writes the points directly."""
 
@@ -36,6 +36,8 @@ def empty_family(metric: Metric) -> Family:
 
 
 class PointFamily(Family):
+    """One metric in a scrape. It keeps its points, so that our own port need make no samples."""
+
     def __init__(self, metric: Metric, points: list[Point], exemplars: Exemplars) -> None:
         self.name, self.documentation = metric.prometheus_name, metric.description
         self.type, self.unit = metric.kind, ""
@@ -46,7 +48,7 @@ class PointFamily(Family):
     def buckets(
         self, labels: Labels, value: Distribution
     ) -> tuple[list[str], list[int], dict[int, Exemplar]]:
-        """Each one's bound and count, and the exemplars by their buckets' positions."""
+        """A histogram's bounds and counts, and its exemplars by their buckets' positions."""
         metric = self.metric
         bounds, counts = metric.histogram(value)
         # Their positions are among all the bounds. The span thread may be adding to them.
@@ -84,4 +86,4 @@ def named_labels(metric: Metric, labels: Labels) -> dict[str, str]:
 
 @cache
 def _bounds_as_text(bounds: tuple[float, ...]) -> list[str]:
-    return [*map(as_text, bounds), "+Inf"]
+    return [*map(number_text, bounds), "+Inf"]

@@ -1,4 +1,9 @@
-"""The one resource that our spans and metrics share."""
+"""Builds the one OpenTelemetry resource that our spans and metrics share.
+
+The application's own resource overrides the `OTEL_*` variables. We add `host.name` and
+`process.pid`, and a `service.instance.id` if none is stated. A stated id gains `-PID` in a worker
+that pushes by itself, or while another process of the machine pushes under it.
+"""
 
 import hashlib
 import os
@@ -28,7 +33,7 @@ def application_attributes(tracer_provider: object) -> dict[str, Any]:
 
 
 def _as_stated(resource: Resource) -> dict[str, Any]:
-    """Without the random id that newer SDKs make up, which leads nobody to a process."""
+    """A resource's attributes, less the random id of newer SDKs, which leads to no process."""
     attributes = {
         # A variable may hold bytes that are not UTF-8, which neither OTLP nor a hub would take.
         key: value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

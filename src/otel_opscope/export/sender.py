@@ -49,6 +49,7 @@ class _RetryDelays:
 
 
 def spare_hosts_random() -> None:
+    """Keeps the stock exporters from drawing on the host's `random`: see `_RetryDelays`."""
     # Only `copy` is atomic: a collection during `list(...items())` lets another thread import.
     for name, module in sys.modules.copy().items():
         if name.startswith(_STOCK_EXPORTERS) and getattr(module, "random", None) is random:
@@ -56,7 +57,7 @@ def spare_hosts_random() -> None:
 
 
 class Sender:
-    """For one thread's use. `name` is `otlp` or `console`."""
+    """Sends one signal through the `otlp` or `console` exporter. It is for one thread's use."""
 
     def __init__(self, signal: Signal, name: str = "otlp", timeout: float | None = None) -> None:
         self._signal, self._has_warned = signal, False
@@ -77,9 +78,9 @@ class Sender:
     def send(
         self, data: Any, count: int, waiting: Callable[[Callable[[], bool]], bool] | None = None
     ) -> int | None:
-        """How many of these `count` items the receiver rejected, or None if none arrived.
+        """Sends `count` items. Returns how many the receiver rejected, or None if none arrived.
 
-        `waiting` makes a call that waits in C.
+        If given, `waiting` runs a gRPC export, since that waits in C.
         """
 
         def export() -> bool:

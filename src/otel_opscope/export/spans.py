@@ -1,4 +1,9 @@
-"""Makes spans from finished records, through the stock SDK, with their true times."""
+"""Makes spans from finished records, through the stock SDK, with their true times.
+
+A step is a child of its one request, or else of the span that was current. A step that serves
+several requests is a root, with a link to each, and each request links to its steps in other
+traces.
+"""
 
 import random
 from bisect import bisect_left
@@ -34,7 +39,7 @@ _EXEMPLAR_BOUNDS_NS = {
 
 
 def context_variable() -> ContextVar[Any] | None:
-    """The recorder reads it as a step begins. Asking the API would cost as much as the step."""
+    """OpenTelemetry's current context, for the recorder to read directly, as the API is slow."""
     return getattr(getattr(otel_context, "_RUNTIME_CONTEXT", None), "_current_context", None)
 
 
@@ -43,7 +48,7 @@ def is_span(context: object) -> bool:
 
 
 def has_unsampled_parent(context: object, requests: Sequence[RequestStart]) -> bool:
-    """For a step that began in this context. One that serves several requests has no parent."""
+    """Whether a step's parent span is unsampled. One that serves several requests has none."""
     if len(requests) > 1:
         return False
     for each in (context, *(request.context for request in requests)):
@@ -65,7 +70,7 @@ def _under(parent: object) -> Context:
 
 
 class PrivateIds(IdGenerator):
-    """The stock ids draw on `random`: a seeded host's numbers would change, and ids collide."""
+    """Makes span ids without `random`, or a seeded host's numbers would change, and ids collide."""
 
     def __init__(self) -> None:
         self._random = random.Random()
@@ -89,7 +94,10 @@ def our_tracer(provider: trace.TracerProvider, resource: Resource) -> Tracer:
 
 
 class SpanWriter:
-    """For one thread's use. Its generators yield after each span, so the caller can pace them."""
+    """Writes the spans of steps and requests, and keeps exemplars. It is for one thread's use.
+
+    Its generators yield after each span, so that the caller can pace them.
+    """
 
     def __init__(self) -> None:
         self.exemplars: Exemplars = {}
@@ -203,15 +211,12 @@ class SpanWriter:
                 # Its end never came. If it still does, it gets a new span without the links.
                 oldest = self._requests.pop(next(iter(self._requests)))
                 self.dropped_links += len(getattr(oldest, "links", ()))
-            attributes = attribute_values(catalogue.REQUEST_START_ATTRIBUTES, start)
+            attributes = {"opscope.kind": "request", "opscope.bottleneck": "unknown"}
+            attributes |= attribute_values(catalogue.REQUEST_START_ATTRIBUTES, start)
             span = self._requests[start.id] = tracer.start_span(
                 f"{start.operation} {start.model}".strip(),
                 _under(start.context),
-                attributes={
-                    "opscope.kind": "request",
-                    "opscope.bottleneck": "unknown",
-                    **attributes,
-                },
+                attributes=attributes,
                 start_time=start.start_unix_ns,
             )
         return span

@@ -1,1 +1,1 @@
-"""Turns records into text for people."""
+"""Turns profiles into what people read: the text report, the page, `diff` and `why`."""

@@ -1,7 +1,9 @@
-"""What to try next, where the numbers call for it, with the most that each could gain.
+"""Suggests what to try next, where the figures call for it, with the most that each could gain.
 
-A change speeds up more than the ops that call for it: a larger batch also shares every small op,
-and fusing also removes the code between ops. So a bound takes in all that the change can reach.
+A gain is an upper bound, and the true one is often far smaller. A change speeds up more than the
+ops that call for it: a larger batch also shares every small op, and fusing also removes the code
+between ops. So a bound takes in all that the change can reach, and the error of sampled bricks.
+Wasted work comes first: most of it raises the floor, so a roofline calls it healthy.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +13,7 @@ from typing import NamedTuple
 from otel_opscope.data.profile import HALF_DTYPES, Aggregates
 from otel_opscope.data.rows import BrickRow
 from otel_opscope.ops.roofline import starved_bottleneck
-from otel_opscope.report.layout import duration, percent, significant
+from otel_opscope.report.layout import duration, listed, percent, significant
 from otel_opscope.report.losses import CONV, PRODUCTS, Loss, Section
 
 _MATRICES = PRODUCTS | {CONV}
@@ -31,6 +33,8 @@ _ALREADY_FUSING = ("llama.cpp", "ONNX Runtime")
 
 
 class Advice(NamedTuple):
+    """One suggestion for one section, with the figures that call for it."""
+
     topic: str
     action: str
     reason: str
@@ -73,11 +77,12 @@ def gain_text(section: Section, advice: Advice) -> str:
 
 
 def _measured(section: Section, advice: Advice) -> Section:
-    return section.detailed_alone or section if advice.by_bricks else section
+    """The section whose time the advice's gain is a part of."""
+    return section.timed if advice.by_bricks else section
 
 
 def _bricks(section: Section, wanted: Callable[[Loss], object]) -> list[Loss]:
-    return [loss for loss in (section.detailed_alone or section).main_bricks if wanted(loss)]
+    return [loss for loss in section.timed.main_bricks if wanted(loss)]
 
 
 def _time_ns(losses: Iterable[Loss]) -> float:
@@ -85,17 +90,17 @@ def _time_ns(losses: Iterable[Loss]) -> float:
 
 
 def _least_ns(losses: Iterable[Loss]) -> float:
-    """Their floors, or their times where the cache lets them beat those."""
+    """The least that these bricks could take: their floors, or their times if those are less."""
     return sum(min(loss.floor_ns or 0, loss.time_ns) for loss in losses)
 
 
 def _share(section: Section, ns: float) -> float:
-    return ns / ((section.detailed_alone or section).time_ns or 1)
+    return ns / (section.timed.time_ns or 1)
 
 
 def _reach_ns(section: Section, wanted: Callable[[Loss], object]) -> float | None:
     """The most time that these bricks may have. None if too few steps were detailed to tell."""
-    timed, found = section.detailed_alone or section, _bricks(section, wanted)
+    timed, found = section.timed, _bricks(section, wanted)
     errors = [loss.share_error for loss in found if loss.share_error is not None]
     if not found or (timed is section and section.is_estimate and not errors):
         return None
@@ -133,6 +138,7 @@ def _is_memory_bound(section: Section) -> bool:
 
 
 def _batch(section: Section) -> Iterator[Advice]:
+    """A larger batch can save all but the time of the FLOPs at their peak."""
     batch, allowed = _batch_size(section), section.allowed
     size = f" at a batch of {significant(batch).removesuffix('.00')}" if batch else ""
     computing = allowed and allowed.of_peak_flops
@@ -156,7 +162,7 @@ def _quantise(section: Section) -> Iterator[Advice]:
 
 
 def _slow_dtype(profile: Aggregates, section: Section, rows: list[BrickRow]) -> Iterator[Advice]:
-    """A CPU with no instructions for a 16-bit dtype converts each value, again and again."""
+    """Finds 16-bit products on a CPU that has no instructions for them, and converts each value."""
     peaks = {each.dtype: each for each in profile.peaks if each.device == "cpu"}
     if not ((wide := peaks.get("float32")) and wide.flops_per_second and wide.bytes_per_second):
         return
@@ -179,7 +185,7 @@ def _slow_dtype(profile: Aggregates, section: Section, rows: list[BrickRow]) -> 
             why = f"This CPU's float32 peak is {wide.flops_per_second / peak:.1f} times as high."
         else:
             why = f"This CPU may have no instructions for {dtype}; `opscope peaks` would tell."
-        timed = section.detailed_alone or section
+        timed = section.timed
         flops = sum(loss.flops or 0 for loss in timed.main_bricks if loss.name in _MATRICES)
         yield Advice(
             "slow_dtype",
@@ -209,7 +215,7 @@ _IDLE_CAUSES = {
 
 
 def _replays_graphs(section: Section) -> bool:
-    thunks = (section.detailed_alone or section).thunks
+    thunks = section.timed.thunks
     return any("GraphLaunch" in thunk.name for thunk in thunks)
 
 
@@ -227,7 +233,8 @@ def _idle_gpu(section: Section) -> Iterator[Advice]:
 
 
 def _fuse(section: Section) -> Iterator[Advice]:
-    timed = section.detailed_alone or section
+    """Finds many small ops far from their roof. Fusing can save all but the products' floors."""
+    timed = section.timed
     is_fused = any(loss.name.startswith("triton_") for loss in timed.main_bricks)
     steps = section.steps
     # Those engines give their users no way to fuse more.
@@ -245,7 +252,7 @@ def _fuse(section: Section) -> Iterator[Advice]:
     calls = sum(loss.calls for loss in small) / ((timed.steps and timed.steps.count) or 1)
     if calls >= _MANY_CALLS and _share(section, lost_ns) >= _SMALL_SHARE:
         floored_ns = sum(loss.floored_ns for loss in small)
-        names = ", ".join(loss.name for loss in small[:3]) + (" and others" * (len(small) > 3))
+        names = listed([loss.name for loss in small])
         matrices = _bricks(section, lambda loss: loss.name in _MATRICES)
         yield Advice(
             "fuse",
@@ -276,16 +283,16 @@ def _attention_ns(section: Section) -> float | None:
 
 
 def _adapter_ns(section: Section) -> float | None:
-    """With the other small ops, which run faster when fewer calls cool the caches."""
+    """The time of an adapter and the other small ops, which it slows by cooling the caches."""
     return _reach_ns(section, lambda loss: loss.name not in _MATRICES)
 
 
 def _device_ns(section: Section) -> float | None:
-    return _time_ns((section.detailed_alone or section).bricks.get("device", ())) or None
+    return _time_ns(section.timed.bricks.get("device", ())) or None
 
 
 def _other_beams_ns(section: Section) -> float | None:
-    """All but one beam's share of the floor: sorting beams and their caches has a cost too."""
+    """The time beyond one beam's share of the floor, as sorting beams and caches takes time too."""
     beams = _batch_size(section) or 1
     return section.time_ns - min(section.allowed_ns or 0, section.time_ns) / beams
 

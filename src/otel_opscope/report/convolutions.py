@@ -1,4 +1,4 @@
-"""Where in a model its convolutions' time goes, since one brick holds nearly all of a CNN."""
+"""Divides convolutions' time among a model's blocks, since one brick holds nearly all of a CNN."""
 
 from collections import defaultdict
 
@@ -13,7 +13,7 @@ _LARGE_SHARE, _MOST_BLOCKS = 0.4, 16
 
 
 def convolution_lines(profile: Aggregates, section: Section) -> list[str]:
-    timed = section.detailed_alone or section
+    timed = section.timed
     conv_ns = sum(loss.time_ns for loss in timed.main_bricks if loss.name == CONV)
     wanted = section.model, section.kind, CONV, next(iter(timed.bricks), "")
     layers = [part for part in profile.close_up.layers if part[:4] == wanted]
@@ -33,6 +33,7 @@ def convolution_lines(profile: Aggregates, section: Section) -> list[str]:
 
 
 def _blocks(layers: list[Part]) -> dict[str, list[Part]]:
+    """Groups layers by the start of their module names, going deeper where a group is large."""
     blocks, waiting = {"": layers}, [("", 1)]
     for name, depth in waiting:  # grows as it is read
         inner = defaultdict(list)

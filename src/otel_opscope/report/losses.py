@@ -1,4 +1,11 @@
-"""Where one model's steps of one kind lose time. Every report ranks by these figures."""
+"""Works out where each model's steps lose time. The text report, `top` and the page rank by this.
+
+A `Section` is one model's steps of one kind. Its bricks are ranked in one list with the time that
+is in no brick. A brick with a floor loses its time less that floor, and one without loses at most
+its time. What the hardware allows comes from floors alone, so time with no floor lowers the
+measured rate and leaves that figure as it is. Nothing is clamped: data in the cache can beat the
+roof.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -54,7 +61,7 @@ _GROUPS = {CONV: "Convolution", "Activation": "Activations", "Residual": "Residu
 
 @dataclass(frozen=True)
 class Loss:
-    """One brick's totals over all of a section's steps."""
+    """A brick's totals over a section's steps, or those of some time that is in no brick."""
 
     name: str
     category: str
@@ -85,6 +92,7 @@ class Loss:
 
     @property
     def ranked_ns(self) -> float:
+        """What it is ranked by: its lost time, or the most that it may be losing."""
         return self.lost_ns or 0 if self.at_most_ns is None else self.at_most_ns
 
     def per(self, count: int) -> "Loss":
@@ -129,7 +137,13 @@ class Section:
     """What its bricks' FLOPs would take at the peak rate, and their bytes."""
 
     @property
+    def timed(self) -> "Section":
+        """The section that holds the sampled bricks and thunks: this one, or `detailed_alone`."""
+        return self.detailed_alone or self
+
+    @property
     def main_bricks(self) -> list[Loss]:
+        """The bricks of the first clock, which the verdict is about."""
         return next(iter(self.bricks.values()), [])
 
     @property
@@ -155,9 +169,9 @@ class Section:
 
     @property
     def left_out(self) -> list[str]:
-        """What has weights or products, and is missing from the sums that its floor comes from."""
+        """The layers and bricks that have weights or products, and are missing from the floor."""
         has_floors = bool(self.steps and self.steps.floor_ns)
-        bricks = [] if has_floors else (self.detailed_alone or self).main_bricks
+        bricks = [] if has_floors else self.timed.main_bricks
         heavy = [x.name for x in bricks if x.name in _HEAVY and (x.flops is None or x.is_partial)]
         heavy += (x.name for x in bricks if x.name in _TABLES and (x.bytes is None or x.is_partial))
         is_costed = any(loss.flops or loss.bytes for loss in bricks)
@@ -213,12 +227,16 @@ class Section:
 
     @property
     def ranked_by_clock(self) -> dict[str, list[Loss]]:
-        """As `bricks`, with what is no brick among those of the first clock."""
+        """The bricks of each clock. The first clock's list also has the time outside bricks."""
         return {k: self.ranked if v is self.main_bricks else v for k, v in self.bricks.items()}
 
     @property
     def allowed(self) -> Allowed | None:
-        """From the steps' floors. Where they have none, from the bricks', if those say enough."""
+        """What the hardware allows, from the steps' floors, or else from the bricks'.
+
+        A step with no floor counts as the mean of the others. The bricks' floors give no figure if
+        `unknowns` hold over half of the time, since their sum may then be far too low.
+        """
         steps, bricks = self.steps, [] if self.detailed_alone else self.main_bricks
         timed_ns = sum(loss.time_ns for loss in bricks) + self.outside_ns
         covers = sum(loss.floored_ns for loss in bricks) / timed_ns if timed_ns else 0
@@ -240,7 +258,7 @@ class Section:
 
     @property
     def unknowns(self) -> list[Loss]:
-        """What has no floor, and may be hiding a large one. The longest comes first."""
+        """The rows that have no floor, and may be hiding a large one. The longest comes first."""
         return [
             loss
             for loss in self.ranked
@@ -274,12 +292,17 @@ def sections(profile: Aggregates) -> list[Section]:
 
 
 def _noted(profile: Aggregates, model: str, prefix: str) -> tuple[str, ...]:
+    """What engines have noted of a model under this prefix."""
     notes = (each.what for each in profile.close_up.waste if each.model == model)
     return tuple(what.removeprefix(prefix) for what in notes if what.startswith(prefix))
 
 
 def _idle_ns(between_ns: int, phases: Iterable[RegionRow]) -> dict[str, float]:
-    """A phase that ran beside another request's step kept nothing waiting, so they may shrink."""
+    """Divides the time between a model's steps among pre-processing, post-processing and the rest.
+
+    A phase that ran beside another request's step kept nothing waiting, so phases are scaled down
+    where they would not fit.
+    """
     named = {f"({row.name})": row.total_ns for row in phases if f"({row.name})" in IDLE}
     by = min(1, between_ns / (sum(named.values()) or 1))
     idle = {name: ns * by for name, ns in named.items()}
@@ -300,6 +323,7 @@ def _section(
     thunks: list[RegionRow],
     peaks: Sequence[Peaks],
 ) -> Section:
+    """Scales the sampled rows up to all steps, or keeps them apart if they are unlike those."""
     if not (steps and any(row.sampled for row in (*bricks, *thunks)) and Sample(steps).is_unlike):
         return _scaled(scope, steps, bricks, thunks, peaks)
     exact, alone = (
@@ -387,6 +411,7 @@ def _loss(row: BrickRow, sample: Sample, share_error: float | None) -> Loss:
 
 
 def _grouped(losses: list[Loss]) -> list[Loss]:
+    """Gives each brick the group that reports sum it under. Metrics keep its own category."""
     convolving_ns = sum(loss.time_ns for loss in losses if loss.name == CONV)
     feeding_ns = sum(x.time_ns for x in losses if x.category == "FFN" and x.name in PRODUCTS)
 
@@ -402,7 +427,10 @@ def _grouped(losses: list[Loss]) -> list[Loss]:
 def _at_peaks_ns(
     rows: list[BrickRow], sample: Sample, peaks: Sequence[Peaks]
 ) -> tuple[float | None, float | None]:
-    """Each is None unless every brick with a floor has one known peak for it."""
+    """The time that these bricks' FLOPs would take at the peak, and that their bytes would.
+
+    Each is None unless every brick with a floor has exactly one known peak for it.
+    """
     roofs: dict[tuple[str, str], Peaks | None] = {}
     for each in peaks:
         roofs[each.device, each.dtype] = None if (each.device, each.dtype) in roofs else each
@@ -416,11 +444,11 @@ def _at_peaks_ns(
         ):
             if amount:
                 times.append(amount * scale * 1e9 / peak if peak else None)
-    first, second = (
-        sum(filter(None, times)) if times and None not in times else None
-        for times in (computing, moving)
-    )
-    return first, second
+    return _known_sum(computing), _known_sum(moving)
+
+
+def _known_sum(terms: list[float | None]) -> float | None:
+    return sum(filter(None, terms)) if terms and None not in terms else None
 
 
 def _shares(
@@ -431,7 +459,7 @@ def _shares(
 
 
 def _no_brick(name: str, ns: float, bottleneck: str = "unknown") -> Loss:
-    """Idle time is all lost. Other time may hold work, and loses that much at most."""
+    """A row for time outside bricks. Idle time is all lost; other time loses that much at most."""
     found = Loss(name, "", ns, bottleneck=bottleneck, is_gap=True, note=_NOTES[name])
     return replace(found, lost_ns=ns) if name in (GAP, *IDLE) else replace(found, at_most_ns=ns)
 

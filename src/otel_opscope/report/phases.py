@@ -102,14 +102,14 @@ def _name(name: str, present: int, steps: int) -> str:
 
 
 def _whole(totals: Sequence[float | None], steps: int) -> float | None:
-    """What an entry's share is of. One that most steps lack is no part of a typical step."""
+    """The total that an entry's share is of. None for one that a typical step lacks."""
     return _known_median(totals) if 2 * len(totals) > steps else None
 
 
 def _matched(
     steps: Iterable[StepRecord], entries: Callable[[StepRecord], Sequence[Entry]]
 ) -> Iterator[list[tuple[Entry, StepRecord]]]:
-    """Each step's second `sort`, say, with every other step's, in the order first seen."""
+    """Groups entries across steps by name and repeat: all their second `sort`s, say."""
     groups: dict[tuple[str, int], list[tuple[Entry, StepRecord]]] = defaultdict(list)
     for step in steps:
         seen: Counter[str] = Counter()

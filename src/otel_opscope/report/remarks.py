@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from otel_opscope.data.profile import MEASURABLE_DTYPES, Aggregates
 from otel_opscope.data.rows import ENCODER, EVEN_ROUTING, SCHEDULING
 from otel_opscope.data.vocabulary import COMPILING_BRICK
-from otel_opscope.report.layout import percent, plural, printable, significant
+from otel_opscope.report.layout import listed, percent, plural, printable, significant
 from otel_opscope.report.losses import OUTSIDE, Section
 from otel_opscope.report.sample import Sample
 from otel_opscope.report.steps import gpu_remarks
 
-_NAMES_SHOWN, _NOTABLE = 3, 0.1
+_NOTABLE = 0.1
 _OF_COMPILERS = {
     COMPILING_BRICK: "is in the rate. Call the model before you measure, or see what made it "
     "compile again with TORCH_LOGS=recompiles",
@@ -52,24 +52,25 @@ def _on_server(profile: Aggregates, section: Section) -> Iterator[str]:
 
 
 def on_floors(profile: Aggregates, section: Section) -> Iterator[str]:
+    """Says why a floor is missing, partial or beaten."""
     allowed, left_out = section.allowed, section.left_out
     if allowed is None:
         yield from _why_no_floor(section)
     if left_out and (allowed or not section.no_formula):
         yield (
             f"The sums of FLOPs, bytes and floors are partial: some or all calls of "
-            f"{', '.join(left_out)} have no cost."
+            f"{', '.join(left_out)} have no known FLOPs and bytes."
         )
     if allowed is None:
         return
     steps = section.steps
     if steps and steps.floor_ns and steps.flops and not allowed.of_peak_flops:
         lacking = {x.dtype for x in profile.peaks if x.device == "cpu" and not x.flops_per_second}
-        measurable = " and ".join(dtype for dtype in MEASURABLE_DTYPES if dtype in lacking)
+        dtypes = " and ".join(dtype for dtype in MEASURABLE_DTYPES if dtype in lacking)
+        measure = dtypes and f" With torch, `opscope peaks` measures it for {dtypes}."
         yield (
             "Its dtype has no known peak FLOP/s, so the floor comes from bytes alone and may be "
-            "far too low. If you know that peak, set OPSCOPE_PEAK_FLOPS_PER_SECOND."
-            + f" With torch, `opscope peaks` measures it for {measurable}." * bool(measurable)
+            f"far too low. If you know that peak, set OPSCOPE_PEAK_FLOPS_PER_SECOND.{measure}"
         )
     if steps and allowed.ns > section.time_ns and (steps.gpu_ns or 0) > steps.gpu_wall_ns:
         yield (
@@ -91,18 +92,15 @@ def _why_no_floor(section: Section) -> Iterator[str]:
         yield f"{start}: most of the time has no floor ({listed(names)})."
 
 
-def listed(names: list[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + " and others" * (len(names) > _NAMES_SHOWN)
-
-
 def on_bricks(section: Section) -> Iterator[str]:
+    """Says why there are no bricks, or how many steps they rest on."""
     if (steps := section.steps) is None:
         return
     alone = section.detailed_alone
     if not (section.bricks or (alone and alone.bricks)):
         yield f"There are no bricks: {why_no_bricks(section)}"
-    for loss in (alone or section).main_bricks:
-        if loss.name in _OF_COMPILERS and loss.time_ns > _NOTABLE * (alone or section).time_ns:
+    for loss in section.timed.main_bricks:
+        if loss.name in _OF_COMPILERS and loss.time_ns > _NOTABLE * section.timed.time_ns:
             yield f"{loss.name} {_OF_COMPILERS[loss.name]}."
     if alone and Sample(steps).is_first_only:
         yield (
@@ -129,7 +127,7 @@ def why_no_bricks(section: Section) -> str:
         return "the budget is 0, so no step is detailed. Set OPSCOPE_BUDGET above 0."
     if section.no_bricks:
         return f"{'; '.join(section.no_bricks)}."
-    if (section.detailed_alone or section).thunks:
+    if section.timed.thunks:
         return (
             "only the host's time to issue each op is known. For a torch model on a GPU, "
             "set OPSCOPE_DEVICE_TIMING=full."

@@ -1,4 +1,4 @@
-"""Requests: how their time divides, and what caches and drafts spared them."""
+"""Tables of requests: their mean times, their phases, and cached and drafted tokens."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -36,7 +36,7 @@ def request_table(profile: Aggregates) -> Table:
 
 
 def spared_table(profile: Aggregates) -> Table:
-    """For each model whose engine knows of them."""
+    """Cached prompt tokens and accepted drafts, for each model whose engine knows of either."""
     rows = []
     for row in merge_rows(replace(each, step="") for each in profile.steps):
         drafts = (row.accepted_drafts or 0) + (row.rejected_drafts or 0)
@@ -71,7 +71,10 @@ def request_phase_lines(profile: Aggregates) -> list[str]:
 
 
 def request_phases(profile: Aggregates) -> dict[str, list[PhaseRow]]:
-    """By model, in the order in which they run. A user's own step may be called `request` too."""
+    """The phases of each model's requests, in the order in which they run.
+
+    Their step label is `request`. A model that has real steps of that name is left out.
+    """
     found = defaultdict(list)
     users = {row.model for row in profile.steps if row.step == REQUEST}
     for row in sorted(profile.phases, key=lambda row: _PLACES.get(row.name, len(_PLACES))):

@@ -1,4 +1,10 @@
-"""What the detailed steps say of all steps: how their bricks scale up, and how sure that is."""
+"""Scales the bricks of the detailed steps up to all steps, and says how sure that is.
+
+Steps, their time and their tokens are exact, so they are what the sample is fitted to. A process's
+first detailed step is often cold, so it counts once and is never scaled up. Where the steps took
+clearly longer than the sample predicts, the rest stays unexplained, so that no brick is blamed for
+it. A rare stall that no detailed step has met is in no error.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +27,11 @@ def _counts_input(steps: StepRow) -> bool:
 
 
 def tokens_of(steps: StepRow) -> tuple[int, int]:
-    """The tokens that all steps computed, and those that the detailed steps represent."""
+    """The tokens that a rate counts: in all steps, and as the detailed steps represent them.
+
+    In a prefill these are the prompt tokens that were computed, so a cache hit is never speed. A
+    mixed step adds its output tokens, and any other step counts only its output, if it has any.
+    """
     represented = (steps.represented_input_tokens or 0) - steps.represented_cached_tokens
     if steps.step == "mixed" and steps.input_tokens and steps.output_tokens:  # it does both
         represented += steps.represented_output_tokens or 0
@@ -50,7 +60,7 @@ class Sample:
 
     @property
     def is_unlike(self) -> bool:
-        """Whether it cannot stand for the other steps."""
+        """Whether the detailed steps cannot stand for the others."""
         steps, (tokens, represented) = self.steps, tokens_of(self.steps)
         expected = tokens * steps.represented / steps.count
         is_skewed = steps.represented > 0 and abs(represented - expected) > _LIKENESS * expected
@@ -94,10 +104,8 @@ class Sample:
     def _stretch(self) -> tuple[float, float]:
         """What multiplies the drawn steps' time, and the time that is then left over."""
         steps = self.steps
-        drawn, drawn_ns = (
-            steps.represented - steps.first_steps,
-            steps.represented_ns - steps.first_ns,
-        )
+        drawn = steps.represented - steps.first_steps
+        drawn_ns = steps.represented_ns - steps.first_ns
         if steps.detailed == steps.represented == steps.count or min(drawn, drawn_ns) <= 0:
             return 1, 0
         later_ns = max(0, steps.total_ns - steps.detailing_ns - steps.first_ns)
@@ -108,7 +116,7 @@ class Sample:
         return by_work, later_ns - by_work * drawn_ns
 
     def share_errors(self, rows: Sequence[BrickRow]) -> list[float | None]:
-        """Half the 95% interval of each one's share of them all, if bricks vary independently."""
+        """Half the 95% interval of each brick's share, taking bricks to vary independently."""
         steps = self.steps
         count, weight = steps.detailed - steps.first_steps, steps.represented - steps.first_steps
         times: list[float] = [self.time_ns(row) if row.sampled else row.total_ns for row in rows]
@@ -131,7 +139,7 @@ class Sample:
 
 
 def _variance(row: BrickRow, count: int) -> float:
-    """Of its time in a drawn step. Those where it did not run count as 0."""
+    """The variance of a brick's time in a drawn step. Steps where it did not run count as 0."""
     total_ns = row.spread.total_ns - row.first.total_ns
     squares = row.spread.total_squared_ns - row.first.total_squared_ns
     return max(0, count * squares - total_ns**2) / (count * (count - 1))

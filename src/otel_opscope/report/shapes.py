@@ -1,4 +1,4 @@
-"""The static roofline of a workload: first as figures, which are its JSON, then as text."""
+"""The output of `opscope shapes`: a workload's roofline as JSON figures, and as text."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ _ADVICE = {
 
 
 def figures(workload: Workload, peaks: Peaks | None, faster: Mapping[str, float]) -> Figures:
-    """`faster` has the FLOP/s of narrower dtypes than that of the peaks."""
+    """A workload's sums and floors. `faster` has the FLOP/s of dtypes narrower than the peaks'."""
     roofs = (peaks.flops_per_second, peaks.bytes_per_second) if peaks else (None, None)
     ridge = roofs[0] / roofs[1] if roofs[0] and roofs[1] else DEFAULT_RIDGE
 
@@ -151,7 +151,7 @@ def memory_figures(footprint: Footprint, memory_bytes: int | None) -> Figures:
 
 
 def memory_lines(found: Figures, batch: int) -> list[str]:
-    """Memory is in GiB, as devices report theirs."""
+    """Says whether a model fits a device, in GiB, as devices report their memory."""
 
     def size(count: int | None) -> str:
         if count is None:

@@ -1,4 +1,4 @@
-"""The encode table of the thunks that steps issued, and the verdict on what idles their GPU."""
+"""Shows the host's time to issue each op to a GPU, and says whether that keeps the GPU idle."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Totals whatever their model and step kind: bricks and categories by time, and tiles by level."""
+"""The plain summaries, over all models and kinds of step: bricks, categories and tiles."""
 
 from collections import defaultdict
 from collections.abc import Sequence

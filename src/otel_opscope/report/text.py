@@ -13,6 +13,7 @@ from otel_opscope.report.layout import (
     Table,
     as_text,
     duration,
+    listed,
     percent,
     plural,
     printable,
@@ -34,7 +35,7 @@ from otel_opscope.report.losses import (
     sections,
 )
 from otel_opscope.report.phases import mean_gpu_and_gap_ns
-from otel_opscope.report.remarks import listed, remarks
+from otel_opscope.report.remarks import remarks
 from otel_opscope.report.requests import (
     request_phase_table,
     request_phases,
@@ -78,6 +79,7 @@ def other_tables(profile: Aggregates) -> list[Table]:
 
 
 def verdict(section: Section) -> str:
+    """A section in one line: its rate, what the hardware allows, and its biggest loss."""
     parts, alone, steps = [rate(section, section.time_ns)], section.detailed_alone, section.steps
     bricks = [*section.main_bricks, *(alone.main_bricks if alone else [])]
     if allowed := section.allowed:
@@ -95,7 +97,7 @@ def verdict(section: Section) -> str:
 
 
 class _Culprit(NamedTuple):
-    """What the verdict may name. The greatest is named."""
+    """A loss that the verdict may name. The one with the greatest share is named."""
 
     share: float
     text: str
@@ -121,6 +123,7 @@ def _culprit(section: Section, where: str = "") -> _Culprit | None:
 
 
 def rate(section: Section, ns: float) -> str:
+    """The section's work over this much time: in tok/s, or items/s, or else as a step's time."""
     if section.tokens and ns:
         return f"{significant(section.tokens * 1e9 / ns)} tok/s"
     if section.items and ns:
@@ -140,7 +143,7 @@ def facts(section: Section) -> list[str]:
 
 
 def batch_facts(section: Section) -> list[str]:
-    """What a rate in tokens leaves out."""
+    """Items/s and padding, which a rate in tokens leaves out."""
     found, steps = [], section.steps
     if section.tokens and steps and steps.items_per_second:
         found.append(f"{significant(steps.items_per_second)} items/s")
@@ -285,6 +288,7 @@ def _shortened(name: str) -> str:
 
 
 def notes(profile: Aggregates) -> Iterator[str]:
+    """The report's last lines: time between steps, roofs, and what was dropped."""
     for row in profile.models:
         between = duration(row.between_steps_ns)
         yield printable(
@@ -294,8 +298,9 @@ def notes(profile: Aggregates) -> Iterator[str]:
     costed: list[BrickRow | StepRow] = [*profile.bricks, *profile.steps]
     if any((row.flops or row.bytes) and row.floor_ns is None for row in costed):
         yield (
-            "What has a cost and no floor lacks peaks: set OPSCOPE_PEAK_FLOPS_PER_SECOND and "
-            "OPSCOPE_PEAK_BYTES_PER_SECOND or, before timing a CPU, run `opscope peaks`."
+            "Some floors are missing, as the device's peaks are not known: set "
+            "OPSCOPE_PEAK_FLOPS_PER_SECOND and OPSCOPE_PEAK_BYTES_PER_SECOND or, before timing a "
+            "CPU, run `opscope peaks`."
         )
     for drop in profile.dropped:
         yield printable(f"Dropped: {drop.count:,} {drop.what} ({drop.reason})")

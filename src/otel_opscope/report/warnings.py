@@ -1,4 +1,4 @@
-"""What is inconsistent in a profile that could be read."""
+"""Finds inconsistencies in a profile that could be read, such as a mean above its maximum."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -121,7 +121,7 @@ def test_fewer_accepted_drafts_are_load():
 
     found = cause(drafting(1), drafting(3))
     assert (found.kind, found.slower) == ("load", pytest.approx(1))
-    assert "accepted drafts in 100 went from 75.0 to 25.0" in found.evidence
+    assert "the share of accepted drafts went from 75.0% to 25.0%" in found.evidence
 
 
 def test_longer_prompts_are_load_even_where_long_answers_hide_them():

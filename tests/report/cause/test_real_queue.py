@@ -1,4 +1,4 @@
-"""A burst of requests to transformers' continuous batching, on a clock that only the model moves."""
+"""A burst of requests to transformers' continuous batching, on a clock that the model moves."""
 
 import pytest
 import transformers

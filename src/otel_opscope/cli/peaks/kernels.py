@@ -68,7 +68,10 @@ def _rates(threads: int, most_bytes: int, least_share: float) -> list[float]:
     """The bandwidth, then each dtype's FLOP/s."""
     torch.set_num_threads(threads)
     before = _ran_and_waited()
-    rates = [bytes_per_second(most_bytes), *(flops_per_second(d, most_bytes) for d in MEASURABLE_DTYPES)]
+    rates = [
+        bytes_per_second(most_bytes),
+        *(flops_per_second(d, most_bytes) for d in MEASURABLE_DTYPES),
+    ]
     ran, waited = (now - then for now, then in zip(_ran_and_waited(), before, strict=True))
     if ran > 0 and (share := ran / (ran + waited)) < least_share:
         sys.exit(f"the machine is busy: the measurement got {share:.0%} of its cores' time")
@@ -81,7 +84,8 @@ def main(cores: int, most_bytes: int, least_share: float) -> None:
     rates = {threads: _rates(threads, most_bytes, least_share) for threads in counts}
     best = {cores: [max(each) for each in zip(*rates.values(), strict=True)], 1: rates[1]}
     peaks = [
-        (n, moved, dict(zip(MEASURABLE_DTYPES, flops, strict=True))) for n, (moved, *flops) in best.items()
+        (n, moved, dict(zip(MEASURABLE_DTYPES, flops, strict=True)))
+        for n, (moved, *flops) in best.items()
     ]
     names = {torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())}
     print(json.dumps({"peaks": peaks, "accelerators": sorted(names)}))

@@ -54,7 +54,7 @@ class Shares:
         """The threads that want a core, for each open step."""
 
     def of(self, name: str) -> float:
-        """Evidence of the whole process, which holds up all its open steps at once."""
+        """A whole process's evidence as a share of its busy time, since it holds up all steps."""
         return float(getattr(self._host, name) or 0) / self.busy_ns
 
     @property
@@ -63,7 +63,7 @@ class Shares:
 
 
 def ruled_out(before: Aggregates, after: Aggregates) -> tuple[list[str], list[str]]:
-    """The host's causes that both profiles have evidence of, and the others."""
+    """The host's causes in words: those that both profiles have evidence of, and the others."""
     known = [
         words
         for name, words in _NEEDS.items()
@@ -73,7 +73,7 @@ def ruled_out(before: Aggregates, after: Aggregates) -> tuple[list[str], list[st
 
 
 def more_sleep(before: Aggregates, after: Aggregates) -> str | None:
-    """A hint, where no cause is known."""
+    """Says so if the threads that run steps sleep more, as a hint where no cause is known."""
     old, new = Shares(before).asleep, Shares(after).asleep
     if None in (before.host.waiting_ns, after.host.waiting_ns) or new < old + LEAST_SLOWDOWN:
         return None
@@ -81,7 +81,7 @@ def more_sleep(before: Aggregates, after: Aggregates) -> str | None:
 
 
 def fewer_cores(before: Aggregates, after: Aggregates) -> str | None:
-    """That slows only the ops that run in parallel, through no fault of theirs."""
+    """Says so if an op may use fewer cores, which slows parallel ops through no fault of theirs."""
     old, new = (min(x.op_threads, x.cores or x.op_threads) for x in map(Shares, (before, after)))
     if 0 < new * (1 + LEAST_SLOWDOWN) < old:
         return f"the cores that an op may use went from {round(old, 1):g} to {round(new, 1):g}"
@@ -91,7 +91,7 @@ def fewer_cores(before: Aggregates, after: Aggregates) -> str | None:
 def host_claims(
     before: Aggregates, after: Aggregates, ns: float, extra_ns: float, extra_in_steps_ns: float
 ) -> Iterator[Claim]:
-    """Of the `extra_ns` in some model's `ns`."""
+    """The host's parts of the `extra_ns` by which some model's `ns` has grown."""
     left_ns = extra_ns
     for kind, share, evidence in _risen(before, after, extra_in_steps_ns / ns):
         if (claimed_ns := min(share * ns, left_ns)) > 0:
@@ -102,10 +102,11 @@ def host_claims(
 def _risen(
     before: Aggregates, after: Aggregates, in_steps: float
 ) -> Iterator[tuple[str, float, str]]:
+    """Each of the host's causes, with the share of the time that it newly takes, and why."""
     old, new = Shares(before), Shares(after)
 
     def rise(name: str) -> float:
-        """A steady background looks larger when there is less traffic, and must not count."""
+        """Its growth, apart from how a steady background looks larger with less traffic."""
         if getattr(before.host, name) is None:
             return 0
         thinner = max(1, old.busy_ns / old.wall_ns * new.wall_ns / new.busy_ns)
@@ -137,14 +138,14 @@ def _risen(
 
 
 def _more_waiting(old: Shares, new: Shares, helpers: bool) -> float:
-    """For the same time running."""
+    """How much more of the time the threads wait for a core, for the same time running."""
     ran, runs = (x.running + x.native_running * helpers for x in (old, new))
     waited, waits = (x.waiting + x.stolen + x.native_waiting * helpers for x in (old, new))
     return waits - (waited * runs / ran if ran else 0)
 
 
 def _who_has_the_cores(old: Shares, new: Shares) -> str | None:
-    """None where it is the process's other steps, which is load."""
+    """The cause of a wait for cores. None where the process's other steps have them."""
     crowd, was = (x.op_threads / x.cores if x.cores else 0 for x in (new, old))
     if crowd > _CROWDED * max(1, was):
         return "threads"

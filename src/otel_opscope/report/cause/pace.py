@@ -71,13 +71,13 @@ def requests_of(profile: Aggregates, model: str) -> RequestRow | None:
 
 
 def step_ns(row: StepRow) -> float:
-    """The mean, without our own time, and without cold first steps if there are others."""
+    """A step's mean time, without our overhead, or cold first steps if there are others."""
     own_ns, later = max(0, row.total_ns - row.detailing_ns), row.count - row.first_steps
     return max(0, own_ns - row.first_ns) / later if later > 0 else own_ns / row.count
 
 
 def between_ns(profile: Aggregates, model: str) -> int:
-    """Without what `opscope record` spent there."""
+    """A model's time between steps, without the overhead of `opscope record`."""
     ours = (r.recording_ns - r.detailing_ns for r in profile.steps if r.model == model)
     whole_ns = sum(row.between_steps_ns for row in profile.models if row.model == model)
     return max(0, whole_ns - sum(max(0, ns) for ns in ours))

@@ -33,7 +33,7 @@ _MOST_BRICKS = 0.6
 
 
 class _Sample(NamedTuple):
-    """One brick in a step."""
+    """One brick's mean figures in a step."""
 
     ns: float = 0
     variance: float = 0
@@ -74,7 +74,7 @@ class Kind:
         return min(max(most, flops), 1 + _BEYOND_COST * (cost - 1))
 
     def samples(self) -> tuple[dict[str, _Sample], dict[str, _Sample]]:
-        """By brick, on the first clock that both sides have. Empty unless both have some."""
+        """Each side's bricks, on the first clock that both have. Empty unless both have some."""
         sides = (self.old, self.old_bricks), (self.new, self.new_bricks)
         clocks = {row.clock for row in self.old_bricks} & {row.clock for row in self.new_bricks}
         old, new = (_samples(*side, min(clocks, default="")) for side in sides)
@@ -86,7 +86,7 @@ def _context(row: StepRow) -> float:
 
 
 def _flops(row: StepRow) -> float | None:
-    """A step's, if nearly all have a cost."""
+    """A step's mean FLOPs, if they are known for nearly all steps."""
     return (row.flops or 0) / row.count if row.costed_ns > 0.9 * row.total_ns else None
 
 
@@ -140,7 +140,7 @@ def step_claims(kinds: Sequence[Kind], kept: float) -> tuple[list[Claim], float,
 def _blamed(
     kind: Kind, olds: dict[str, _Sample], news: dict[str, _Sample], kept: float
 ) -> list[Claim]:
-    """For one step. Each is what a brick rose beyond the other bricks, its own work, and chance."""
+    """The few bricks that rose beyond the others, their own work and chance; by how much a step."""
     common, highest = _factors_of_the_rest(olds, news)
     steps_rose_ns, found = step_ns(kind.new) - step_ns(kind.old), []
     for name, new in news.items():
@@ -202,17 +202,14 @@ def load_changes(olds: Sequence[StepRow], news: Sequence[StepRow]) -> Iterator[t
         if what in before and max(now, then := before[what][0]):
             more, less = (then, now) if is_better else (now, then)
             if more > _NOTABLE_LOAD * less:
-                shown = scaled if "FLOP" in what else significant
+                shown, unit = scaled if "FLOP" in what else significant, "%" * ("share" in what)
                 factor = more / less if less else more + 1
-                # FLOPs follow from the rest, so they come last.
-                yield (
-                    factor * (shown is significant),
-                    f"{what} went from {shown(then)} to {shown(now)}",
-                )
+                words = f"{what} went from {shown(then)}{unit} to {shown(now)}{unit}"
+                yield 0 if "FLOP" in what else factor, words  # FLOPs follow from the rest
 
 
 def _load(rows: Sequence[StepRow]) -> dict[str, tuple[float, bool]]:
-    """Each figure, and whether more of it is faster."""
+    """Each measure of a model's load, and whether more of it is faster."""
 
     def total(name: str, *kinds: str) -> int:
         return sum(getattr(row, name) or 0 for row in rows if row.step in kinds or not kinds)
@@ -226,12 +223,12 @@ def _load(rows: Sequence[StepRow]) -> dict[str, tuple[float, bool]]:
         "sequences a step": (total("sequences"), total("count")),
         "tokens of context a sequence": (total("context_tokens"), total("sequences")),
         "padding tokens a step": (total("padding_tokens"), prompts or total("count")),
-        "prompt steps in 100": (100 * prompts, total("count")),
+        "the share of steps that read a prompt": (100 * prompts, total("count")),
         "FLOPs a step": (total("flops"), total("count")),
     }
     helps = {
-        "cached tokens in 100": (100 * total("cached_tokens"), total("input_tokens")),
-        "accepted drafts in 100": (100 * drafts, drafts + total("rejected_drafts")),
+        "the share of cached prompt tokens": (100 * total("cached_tokens"), total("input_tokens")),
+        "the share of accepted drafts": (100 * drafts, drafts + total("rejected_drafts")),
     }
     return {
         what: (part / whole, what in helps)

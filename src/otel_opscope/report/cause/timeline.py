@@ -70,7 +70,7 @@ class Episode:
         return runs
 
     def familiarity(self) -> float:
-        """The time that it was about this slow before, against the time that it was healthy."""
+        """How long the model was about this slow before, over how long it was healthy."""
         now_ns = self.window.pace.round_ns
         alike = (x for x in self.earlier if _within(x.pace.round_ns, now_ns, 1 + LEAST_SLOWDOWN))
         return sum(x.pace.ns for x in alike) / sum(x.pace.ns for x in self.healthy)
@@ -83,7 +83,10 @@ def total(paces: Iterable[Pace]) -> Pace:
 def find_episode(
     history: Sequence[Paces], start: int, model: str, *, like_load: bool = False
 ) -> Episode | None:
-    """For the window from the reading `start` to the last. None without steps on both sides."""
+    """Finds a model's slowdown and baseline, for the window from the reading `start` to the last.
+
+    It is None without steps on both sides. `like_load` keeps the baseline to times of similar work.
+    """
     earlier, recent = (
         _stretches(history, model, *ends) for ends in ((0, start), (start, len(history) - 1))
     )
@@ -111,7 +114,7 @@ def find_episode(
 
 
 def _deviation(values: list[float]) -> float:
-    """From one stretch to the next, as a share. Jumps between levels count for little."""
+    """How much values vary from one to the next, as a share. Jumps in level count for little."""
     changes = sorted(abs(log(later / earlier)) for earlier, later in pairwise(values))
     return changes[len(changes) // 4] / _QUARTILE if len(changes) > 3 else 0
 
@@ -121,7 +124,7 @@ def _within(first: float, second: float, factor: float) -> bool:
 
 
 def _stretches(history: Sequence[Paces], model: str, first: int, last: int) -> list[Stretch]:
-    """They begin with the model's work, so that none holds the idleness before it."""
+    """Joins readings into stretches with enough rounds. None holds the idleness before its work."""
     found: list[Stretch] = []
     for at in range(first + 1, last + 1):
         if (pace := history[at].get(model)) is None:
@@ -137,7 +140,7 @@ def _stretches(history: Sequence[Paces], model: str, first: int, last: int) -> l
 
 
 def _usual_ns(stretches: list[Stretch], band: float) -> float:
-    """Starts from the fastest pace that was kept up, and moves to the middle of those like it."""
+    """A round's usual time: the middle of the stretches near the fastest pace that was kept up."""
     paces = sorted((each.pace for each in stretches), key=lambda pace: pace.round_ns)
     spent = list(accumulate(pace.ns for pace in paces))
 

@@ -62,11 +62,14 @@ _CAUSES = {
 _OF_BLOCKS = ("Residual", "Activation", "AttentionGlue")
 UNSUPPORTED = ("all_bricks", "unknown")
 """Drift looks like these, so they need more than the least slowdown on an unsteady machine."""
-# A cause must explain this share, and more than is left unexplained. A second is told from there.
+# A cause must explain the first share, and more than is left unexplained. A further cause is
+# mentioned if it explains the second.
 _LEAST_SHARE, _SECOND_SHARE = 0.35, 0.25
-# One kind of step is judged alone if so many took so much longer, and that much of the whole.
+# One kind of step is judged alone if each side has so many of them, they are so much slower, and
+# their extra time is that share of the model's.
 _ALONE_STEPS, _ALONE_SLOWDOWN, _ALONE_SHARE = 3, 0.5, 0.02
-# A cause must make this slowdown by itself. With the next, a second's share leads a larger drift.
+# A cause must make the first slowdown by itself. One with direct evidence that makes the second
+# needs only `_SECOND_SHARE`, and is named ahead of a larger drift.
 _LEAST_OWN, _BEYOND_DRIFT = 0.1, 0.2
 MOST_DRIFT = 0.5
 """A shared machine's pace can move this much for no reason that shows inside it."""
@@ -74,6 +77,8 @@ MOST_DRIFT = 0.5
 
 @dataclass(frozen=True)
 class Cause:
+    """A verdict. `kind` is a key of `_CAUSES`, `none` if nothing is slower, or `unknown`."""
+
     kind: str
     finding: str
     """How much slower what is, or why that cannot be told."""
@@ -97,6 +102,7 @@ class Cause:
         return f"{self.finding}{when}{self.reason}."
 
     def as_drift(self, words: str) -> "Cause":
+        """The same finding with no cause named, for the reason that `words` give."""
         reason = f", which is {words}, so no cause is named"
         return Cause("none", self.finding, reason, model=self.model, slower=self.slower)
 
@@ -190,6 +196,7 @@ def find_cause(
 def _whole(
     before: Aggregates, after: Aggregates, pairs: list[tuple[Run, Run]], has_bricks: bool
 ) -> _Subject | None:
+    """All of one model's steps as a subject. None if each kind has only one, maybe cold."""
     kinds, cold = [], set()
     for pair in pairs:
         if any(_has_unmarked_cold_step(run) for run in pair):
@@ -216,7 +223,7 @@ def _whole(
 
 
 def _is_from_the_start(row: StepRow) -> bool:
-    """A later part of a run seldom knows both its extremes."""
+    """Whether a row holds a whole run. A later part of one seldom knows both its extremes."""
     return None not in (row.duration.min_ns, row.duration.max_ns)
 
 
@@ -230,7 +237,7 @@ def _has_unmarked_cold_step(run: Run) -> bool:
 
 
 def _slower_kinds(whole: _Subject) -> Iterator[_Subject]:
-    """Long prompts delay each first token, though long answers may hide that in the pace."""
+    """The kinds of step that slowed while the pace held, as when long answers hide long prompts."""
     for kind in whole.kinds:
         old, new = (Pace(row.count * step_ns(row), 0, row.count) for row in (kind.old, kind.new))
         title = f"{kind.new.model} {kind.new.step}".strip()
@@ -283,6 +290,7 @@ def _claims(before: Aggregates, after: Aggregates, subject: _Subject) -> tuple[l
 
 
 def _largest(before: Aggregates, after: Aggregates, subject: _Subject) -> Cause:
+    """Names the cause that explains most of a slowdown, or `unknown` if none explains enough."""
     claims, unexplained_ns = _claims(before, after, subject)
     whole_ns = unexplained_ns + sum(claim.ns for claim in claims)
     shares: dict[str, float] = defaultdict(float)
@@ -363,7 +371,7 @@ def _none(subject: _Subject) -> Cause:
 
 
 def _without_steps(comparison: Comparison, has_bricks: bool) -> Cause:
-    """Another profiler's file has only bricks, which the table has judged."""
+    """The verdict on another profiler's files, which have bricks and no steps."""
     slower = comparison.real_percent / 100
     cause = Cause("unknown", f"The run is {max(0, slower):.0%} slower beyond noise", slower=slower)
     if slower < LEAST_SLOWDOWN:
@@ -376,4 +384,4 @@ def _without_steps(comparison: Comparison, has_bricks: bool) -> Cause:
         share = min(1, sum(part.real_ns for part in risen) / comparison.real_ns)
         reason = f", because {most.name} got slower: {times}, though {unchecked}"
         return replace(cause, kind="brick", reason=reason, name=most.name, share=share)
-    return replace(cause, reason=f", and no few bricks stand out; {unchecked}")
+    return replace(cause, reason=f", and no small group of bricks stands out; {unchecked}")

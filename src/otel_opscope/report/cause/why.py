@@ -1,4 +1,8 @@
-"""Compares the latest part of a process's history with its healthy past."""
+"""Answers `opscope why`, by comparing the latest part of a process's history with its past.
+
+Beyond what `diff` does, it gives the time of the change, discounts what the model often does, and
+notices a step that never ends, and throughput that fell while the pace held.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,7 +20,7 @@ from otel_opscope.report.layout import duration, percent, significant
 
 # A slowdown that began inside the window is judged from there, once it is this old.
 _LEAST_INCIDENT_SECONDS = 8
-# Load must be this much more familiar than health to be ordinary, since its evidence is direct.
+# A load is ordinary if the model has run under it so many times as long as at its best pace.
 _ORDINARY_LOAD = 3
 _STUCK_NS, _STUCK_FACTOR = 5e9, 2
 _MOST_JUDGED = 3
@@ -24,9 +28,9 @@ _MOST_JUDGED = 3
 _OVER_SECONDS = 4
 # Throughput and waits are compared with this much of the time before they changed.
 _BASELINE_SECONDS = 300
-# In halves until it is this much older than the window, so that its past is more than warm-up.
+# A process is compared in halves until it is so many windows old, or its past would be warm-up.
 _YOUNG = 1.25
-# A short window has these by chance, where the other causes have evidence of their own.
+# A short window can show these causes by chance. The others have evidence of their own.
 _WEAK = ("load", *UNSUPPORTED)
 
 
@@ -40,7 +44,7 @@ class Moment(NamedTuple):
 
 
 class _Throughput(NamedTuple):
-    """Each figure is for a second."""
+    """What a model's processes did in a second, on average."""
 
     unit: str
     done: float
@@ -56,7 +60,10 @@ def explain(
     last_seconds: float,
     open_ns: dict[tuple[str, str], int],
 ) -> Diff:
-    """`profile_at` gives a moment's totals, and `open_ns` the age of each open step."""
+    """Judges the last seconds of a history.
+
+    `profile_at` gives a moment's totals, and `open_ns` the age of each open step.
+    """
     return _Inquiry(moments, cache(profile_at)).explain(last_seconds, open_ns)
 
 
@@ -65,6 +72,7 @@ def _importance(episode: Episode) -> tuple[bool, float]:
 
 
 def _unless_usual(cause: Cause, episode: Episode) -> Cause:
+    """Withdraws a cause with weak evidence where the history shows such slowdowns to be common."""
     if cause.kind in _WEAK and cause.slower:
         most = _ORDINARY_LOAD if cause.kind == "load" else 1
         if cause.slower < episode.noise or (episode.slow and episode.familiarity() > most):
@@ -76,6 +84,8 @@ def _unless_usual(cause: Cause, episode: Episode) -> Cause:
 
 
 class _Inquiry:
+    """One question to a history. Readings are known by their places in it."""
+
     def __init__(self, moments: Sequence[Moment], profile_at: Callable[[int], Aggregates]) -> None:
         self._moments, self._profile_at, self._end = moments, profile_at, len(moments) - 1
         self._history = [moment.paces for moment in moments]
@@ -124,6 +134,7 @@ class _Inquiry:
         return diff
 
     def _compared(self, episode: Episode) -> Diff:
+        """Compares a baseline with the slow spell, or with the whole window if that is clearer."""
         runs, slow, start = episode.baseline(), episode.slow, episode.window.start
         before = Aggregates.merge(self._between(*run) for run in runs)
         seconds = sum(self._age(first) - self._age(last) for first, last in runs)
@@ -150,7 +161,7 @@ class _Inquiry:
         if (first, last) != (start, self._end) and (is_clear or last == self._end):
             narrow = with_baseline(first, last)
             if narrow.cause.kind in (("none",) if is_clear else ("none", *_WEAK)):
-                return diff  # of which the latest slow spell gives no times
+                return diff  # the latest slow spell is not that slowdown, so no time is given
             diff = narrow
         if diff.cause.kind == "none":
             return diff
@@ -179,8 +190,8 @@ class _Inquiry:
             return None
         wait = longer_wait(before, self._between(max(began, start), last), model) or wait
         since, until = (self._moments[at].unix_seconds for at in spell)
-        is_over = self._is_over(model, last)
-        return wait._replace(since_unix_seconds=since, until_unix_seconds=until if is_over else None)
+        wait = wait._replace(since_unix_seconds=since)
+        return wait._replace(until_unix_seconds=until) if self._is_over(model, last) else wait
 
     def _less_done(self, cause: Cause, start: int) -> Cause:
         """Adds a fall in throughput, which can come while each token is as quick as ever."""
@@ -227,6 +238,7 @@ class _Inquiry:
         return since(self._profile_at(last), self._profile_at(first))
 
     def _uncompared(self, start: int) -> Diff:
+        """The answer where no model has steps both in the window and before it."""
         window, last = self._between(start, self._end), f"the last {self._age(start):.0f} s"
         waits = [(between_ns(window, row.model), row.model) for row in window.models]
         waited_ns, model = max(waits, default=(0, ""))
@@ -244,7 +256,7 @@ class _Inquiry:
         return Diff(("its history", last), "bricks", (), (), cause)
 
     def _stuck(self, open_ns: dict[tuple[str, str], int]) -> Cause | None:
-        """A step that never ends is in no sum."""
+        """Finds a step that has been open for far too long, and so is in no sum."""
         for row in self._profile_at(self._end).steps:
             age_ns = open_ns.get((row.model, row.step), 0)
             if age_ns > max(_STUCK_NS, _STUCK_FACTOR * (row.duration.max_ns or 0)):

@@ -1,4 +1,8 @@
-"""A diff for programs. The first comparison's keys are also at the top level."""
+"""A diff as JSON, for programs.
+
+`sections` has an entry for each kind of step, the one that lost most time first, and that one's
+keys are repeated at the top level. Each time is for one `unit`. What is unknown is null.
+"""
 
 import json
 from typing import Any
@@ -8,10 +12,10 @@ from otel_opscope.report.diff.change import Change, Comparison, Side
 from otel_opscope.report.diff.profiles import Diff
 
 FORMAT, VERSION = "opscope-diff", 1
-_TIMES = ("before", "after", "change", "load", "noise")
+_TIMES = [f"{name}_seconds" for name in ("before", "after", "change", "load", "noise")]
 _NO_SECTION: dict[str, Any] = {
     **dict.fromkeys(("summary", "unit", "before", "after", "verdict", "real_change_percent")),
-    **dict.fromkeys(f"{name}_seconds" for name in _TIMES),
+    **dict.fromkeys(_TIMES),
     **{"bricks": [], "categories": [], "differences": [], "notes": []},
 }
 
@@ -41,7 +45,7 @@ def diff_json(diff: Diff) -> str:
 
 def _section(comparison: Comparison) -> dict[str, Any]:
     whole = comparison.whole
-    total = _figures(whole) if whole else dict.fromkeys(_figures(comparison.parts[0]))
+    total = _figures(whole) if whole else dict.fromkeys((*_TIMES, "verdict"))
     return {
         "summary": wording.headline(comparison),
         "unit": comparison.unit,
@@ -66,14 +70,8 @@ def _section(comparison: Comparison) -> dict[str, Any]:
 
 
 def _figures(change: Change) -> dict[str, Any]:
-    return {
-        "before_seconds": _seconds(change.before_ns),
-        "after_seconds": _seconds(change.after_ns),
-        "change_seconds": _seconds(change.ns),
-        "load_seconds": _seconds(change.load_ns),
-        "noise_seconds": _seconds(change.noise_ns),
-        "verdict": change.verdict,
-    }
+    times = change.before_ns, change.after_ns, change.ns, change.load_ns, change.noise_ns
+    return {**dict(zip(_TIMES, map(_seconds, times), strict=True)), "verdict": change.verdict}
 
 
 def _side(side: Side) -> dict[str, Any]:

@@ -12,7 +12,7 @@ def diff_text(diff: Diff) -> str:
     lines += ["", *map(wording.headline, diff.comparisons)]
     lines += [f"Also differs: {each}" for each in diff.differences]
     for each in diff.comparisons:
-        lines += ["", f"== {wording.title(each)}, a {each.unit}: {wording.sizes(each)}"]
+        lines += ["", f"== {each.after.title}, a {each.unit}: {wording.sizes(each)}"]
         lines += [f"Also differs: {difference}" for difference in wording.differences(each)]
         for heading, changes in wording.tables(each, diff.parts):
             rows = [wording.cells(row, each) for row in (*changes, each.whole) if row]

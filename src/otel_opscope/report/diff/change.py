@@ -37,6 +37,10 @@ class Change:
 
     @property
     def verdict(self) -> Verdict:
+        """`slower` or `faster` beyond both noise and load; else which of those explains it.
+
+        It is `unjudged` where a side has only one step, which may be a cold one.
+        """
         rounding_ns = _ROUNDING * abs(self.before_ns)
         if abs(self.ns) <= rounding_ns:
             return "same"
@@ -49,11 +53,14 @@ class Change:
 
     @property
     def real_ns(self) -> float:
+        """The change less the load's part, or 0 unless it is beyond noise."""
         return self.ns - self.load_ns if self.verdict in ("slower", "faster") else 0.0
 
 
 @dataclass(frozen=True)
 class StepLoad:
+    """The mean size of a run's steps."""
+
     tokens_a_step: float | None = None
     sequences_a_step: float | None = None
     context_tokens_a_sequence: float | None = None
@@ -106,7 +113,7 @@ class Side:
 
 
 def other_engines(before: Side, after: Side) -> tuple[str, str] | None:
-    """The two, if they are known to differ."""
+    """The engines before and after, if they are known to differ."""
     old, new = before.engine, after.engine
     return (old, new) if old and new and old != new else None
 

@@ -1,4 +1,10 @@
-"""Compares two runs of one kind of step."""
+"""Compares two runs of one kind of step, part by part.
+
+Times are for a token, or for a step if either side has no tokens, and the parts add up to the
+whole. Across engines, bricks that only one side has fused are joined on the other, and our own
+overhead is left out. A longer context excuses no brick that is blind to it, or whose FLOPs stayed
+the same.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -48,7 +54,7 @@ def compare_runs(measured: Runs, lone_steps_are_cold: bool) -> Comparison:
     before, after = map(_side, measured, runs)
     if across := other_engines(before, after) is not None:
         notes += [*lined_up(olds, news), *_on_lone_bricks(olds, news)]
-    # Detailing a step costs each engine a different amount.
+    # The overhead of a detailed step differs from engine to engine.
     steps = [step_part(*each, less_ours=across) for each in zip(runs, counts, strict=True)]
     of_bricks, of_steps = _drift(olds.values(), news.values()), _drift(steps[:1], steps[1:])
     overrun = all(
@@ -94,12 +100,13 @@ def _on_lone_bricks(olds: Parts, news: Parts) -> Iterator[str]:
 
 
 def _recording_ns(run: Run, units: float) -> float:
-    """The part of it that lies inside the steps, and in no brick."""
+    """The overhead of `opscope record` that lies inside the steps, and in no brick."""
     steps = run.section.steps
     return min(steps.recording_ns, steps.detailing_ns) / units if steps else 0
 
 
 def _units(runs: Runs) -> tuple[Unit, tuple[float, float]]:
+    """What times are to be given for, and how many of those each run has."""
     old, new = (run.section for run in runs)
     if old.tokens and new.tokens:
         return "token", (old.tokens, new.tokens)
@@ -121,7 +128,7 @@ def _bricks(runs: Runs, counts: tuple[float, float], notes: list[str]) -> tuple[
     for run, when in zip(runs, ("before", "after"), strict=True):
         if flaw := _flaw(run):
             if any(each.rows for each in runs):
-                notes.append(f"The step is not divided: {when}, {flaw}.")
+                notes.append(f"Only whole steps are compared: {when}, {flaw}.")
             return {}, {}
     olds, news = (list(run.section.bricks) for run in runs)
     shared = [clock for clock in olds if clock in news]
@@ -132,6 +139,7 @@ def _bricks(runs: Runs, counts: tuple[float, float], notes: list[str]) -> tuple[
 
 
 def _flaw(run: Run) -> str | None:
+    """Why a run's bricks cannot be trusted, if they cannot."""
     steps = run.section.steps
     if not run.rows:
         return "nothing was timed inside it"
@@ -173,6 +181,8 @@ def _side(measured: Run, run: Run) -> Side:
 
 @dataclass(frozen=True)
 class _Judge:
+    """Gives each change the parts of it that load and noise can explain."""
+
     before: StepLoad
     after: StepLoad
     unit: Unit

@@ -22,6 +22,8 @@ _T = {1: 63.66, 2: 9.92, 3: 5.84, 4: 4.6, 5: 4.03, 7: 3.5, 10: 3.17, 20: 2.85, 6
 
 @dataclass(frozen=True)
 class Scatter:
+    """How many samples a mean rests on, and how much they vary."""
+
     count: int
     variation: float
     """The standard deviation of one sample, as a share of their mean."""
@@ -40,7 +42,7 @@ def noise_ns(means: Iterable[tuple[float, Scatter | None]], drift_ns: float) -> 
 
 
 def drift(weighted: Iterable[tuple[float, float]]) -> float | None:
-    """A run's drift, by the median of some (variation, time), so not by one erratic brick."""
+    """How far a run may drift, as a share. It goes by the median part, not by one erratic brick."""
     ranked = sorted(weighted)
     left = sum(ns for _, ns in ranked) / 2
     for variation, ns in ranked:

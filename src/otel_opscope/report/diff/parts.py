@@ -23,6 +23,8 @@ _FUSED = {
 
 @dataclass(frozen=True)
 class PartTime:
+    """One part's figures for a token or a step."""
+
     category: str = ""
     ns: float = 0.0
     floor_ns: float | None = None
@@ -53,7 +55,7 @@ def lined_up(olds: dict[str, PartTime], news: dict[str, PartTime]) -> Iterator[s
 
 
 def summed(parts: list[PartTime]) -> PartTime:
-    """A sum is known only if all its terms are. It is taken to vary as its largest does."""
+    """Several parts as one, which varies as the largest does. A sum needs all of its terms."""
 
     def of(field: str) -> float | None:
         terms = [getattr(part, field) for part in parts]
@@ -64,7 +66,7 @@ def summed(parts: list[PartTime]) -> PartTime:
 
 
 def by_category(parts: dict[str, PartTime]) -> dict[str, PartTime]:
-    """What is no brick, such as the rest of the step, stays by itself."""
+    """Sums bricks by category. What is no brick, such as the rest of the step, stays by itself."""
     found: dict[str, list[PartTime]] = defaultdict(list)
     for name, part in parts.items():
         found[part.category or name].append(part)

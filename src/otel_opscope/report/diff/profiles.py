@@ -76,7 +76,11 @@ def _comparable(
 def compare(
     before: Aggregates, after: Aggregates, sources: tuple[str, str], model: str | None = None
 ) -> Diff:
-    """The cause is that of the given model's slowdown, or else of the worst one."""
+    """Compares each kind of step with its own kind, so that another mix of kinds is no change.
+
+    The cause is that of the given model's pace, or else of the worst one. Queues are left to the
+    caller.
+    """
     parts = shared_parts(before, after)
     olds, news = runs(before, parts), runs(after, parts)
     for found, source in zip((olds, news), sources, strict=True):

@@ -1,4 +1,4 @@
-"""Takes a cold step's extra time out of a run. A profile marks none, so it is the slowest."""
+"""Takes warm-up out of a run: its compiling, and its slowest step if that looks cold."""
 
 from dataclasses import replace
 from math import sqrt
@@ -52,7 +52,10 @@ def warmed(run: Run) -> Run:
 
 
 def without_compiling(profile: Aggregates) -> tuple[Aggregates, int]:
-    """And how long that took. Where a step that compiled stands for others, it stays in."""
+    """The profile without the time spent compiling, and that time.
+
+    It stays in where a step that compiled stands for others.
+    """
     rows = {row.labels: row for row in profile.steps}
     bricks, left_out_ns = [], 0
     for brick in profile.bricks:
@@ -104,7 +107,10 @@ def _brick_less(row: BrickRow, ns: int) -> BrickRow:
 
 
 def _without_slowest(durations: Distribution, extra_ns: int) -> Distribution:
-    """The slowest moves to the fullest bucket, and the next slowest is known only by its own."""
+    """Durations in which the slowest took `extra_ns` less.
+
+    That one moves to the fullest bucket, and the new maximum is known only by its bucket's bound.
+    """
     counts, total_ns = dict(durations.buckets), durations.total_ns - extra_ns
     if not durations.is_bucketed:
         return Distribution(durations.count, total_ns)

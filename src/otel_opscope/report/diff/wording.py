@@ -29,10 +29,6 @@ def verdict(cause: Cause) -> str:
     return f"Cause ({cause.kind}): {cause.evidence}"
 
 
-def title(comparison: Comparison) -> str:
-    return comparison.after.title
-
-
 def headline(comparison: Comparison) -> str:
     whole, unit, said = comparison.whole, comparison.unit, []
     _, parts = next(tables(comparison, ""))
@@ -46,16 +42,16 @@ def headline(comparison: Comparison) -> str:
         if len(comparison.parts) > 1 or not whole:
             way = "rise" if most.real_ns > 0 else "fall"
             said.append(f"biggest {way}: {most.name}, {_signed(most.ns)} a {unit}")
-    return f"{title(comparison)}: {'; '.join(said) or 'no change beyond noise'}"
+    return f"{comparison.after.title}: {'; '.join(said) or 'no change beyond noise'}"
 
 
 def regression(comparison: Comparison) -> str:
-    """What `--fail-over` is held against. With no total, the run as a whole may be faster."""
+    """Words what `--fail-over` is held against. With no total, it names the worst part."""
     share = f"{comparison.real_percent:.1f}%"
     if comparison.whole:
-        return f"{title(comparison)} is {share} slower, not counting noise or load"
+        return f"{comparison.after.title} is {share} slower, not counting noise or load"
     most = max(comparison.parts, key=lambda part: part.real_ns)
-    return f"{title(comparison)}: {most.name} is slower by {share} of the largest time"
+    return f"{comparison.after.title}: {most.name} is slower by {share} of the largest time"
 
 
 def _judgement(whole: Change, comparison: Comparison) -> str:
@@ -68,12 +64,14 @@ def _judgement(whole: Change, comparison: Comparison) -> str:
 
 def sizes(comparison: Comparison) -> str:
     if comparison.unit == "run":
-        return "one as long as the first, going by calls, since there are no steps to count"
+        return (
+            "there are no steps, so the second run is scaled to the first by its numbers of calls"
+        )
     return f"{_size(comparison.before)} before, {_size(comparison.after)} after"
 
 
 def tables(comparison: Comparison, parts: str) -> Iterator[tuple[str, tuple[Change, ...]]]:
-    """Each one's first heading, and its rows. Across engines, categories are the fairer test."""
+    """Each table's first heading and rows. Across engines, categories are fairer, so they lead."""
     if comparison.engines and len(comparison.categories) > 1:
         yield "category", comparison.categories
     yield parts.removesuffix("s"), comparison.parts
@@ -121,7 +119,7 @@ def differences(comparison: Comparison) -> Iterator[str]:
     if before.steps and after.steps:
         was, now = (before.detailed or 0) / before.steps, (after.detailed or 0) / after.steps
         if abs(now - was) > _LIKE_DETAIL:
-            yield f"steps slowed by being detailed: {was:.0%} before, {now:.0%} after"
+            yield f"detailed steps, which are slower: {was:.0%} before, {now:.0%} after"
 
 
 def _size(side: Side) -> str:

@@ -1,4 +1,4 @@
-"""One HTML file that needs nothing else, and may load nothing else."""
+"""Puts the page in one HTML file, whose content security policy lets it load nothing else."""
 
 import re
 import time
@@ -20,7 +20,7 @@ _URL_SECRETS = re.compile(r"^(https?://)(?:[^/]*@)?([^?#]*).*", re.IGNORECASE | 
 
 
 def html_report(profile: Aggregates, source: str = "") -> str:
-    """`source` is what it was read from. A page is passed around, so a URL loses its secrets."""
+    """The page of a profile read from `source`. It may be shared, so a URL loses its secrets."""
     source = _URL_SECRETS.sub(r"\1\2", source)
     return page(view_json(view(profile, source, time.time())), live=False)
 

@@ -1,4 +1,4 @@
-"""The cost formulas in words."""
+"""The formulas for FLOPs in words, which the page shows in an opened brick."""
 
 from otel_opscope.ops.formulas import ELEMENTWISE_FLOPS
 from otel_opscope.report.losses import PRODUCTS

@@ -45,7 +45,7 @@ def _brick_point(row: BrickRow) -> dict[str, Any]:
 
 
 def _step_point(row: StepRow) -> dict[str, Any]:
-    """Every step of a kind, so that a model with no bricks has a roofline too."""
+    """A point for all the steps of a kind, so that a model with no bricks has a roofline too."""
     return _point(row) | {"name": "whole step", "is_step": True}
 
 

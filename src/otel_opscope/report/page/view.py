@@ -46,7 +46,7 @@ def _whole(verdict: str, tables: list[Table]) -> dict[str, Any]:
 
 def _section(profile: Aggregates, section: Section, close_up: CloseUp) -> dict[str, Any]:
     steps, alone = section.steps, section.detailed_alone
-    is_sampled = (alone or section).is_sampled
+    is_sampled = section.timed.is_sampled
     groups = _groups(section) + (_groups(alone, " of the detailed steps") if alone else [])
     return {
         "model": section.model,

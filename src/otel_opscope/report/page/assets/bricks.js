@@ -111,7 +111,7 @@ function inside(figures, section, group, row, key) {
 function formula(figures, group, row, isOurs) {
   const calls = html("p", {}, html("b", {}, "Calls: "), `${significant(row.calls)} ${group.unit}.`);
   if (row.flops == null && row.bytes == null) {
-    return [html("p", {}, "It has no known cost, so it has no floor, and may be losing all of its time."), calls];
+    return [html("p", {}, "Its FLOPs and bytes are not known, so it has no floor, and may be losing all of its time."), calls];
   }
   const known = Object.hasOwn(figures.formulas, row.name) && figures.formulas[row.name];
   const flops = !known ? "as its timer or its source gave them" : isOurs ? known : `unless its source gave them, ${known}`;

@@ -133,7 +133,7 @@ function showSpan(recent) {
   refresh();
 }
 
-// A page that is paused or out of sight asks for nothing, so it costs the host nothing.
+// A page that is paused or out of sight asks for nothing, so it adds no overhead to the host.
 async function refresh() {
   clearTimeout(live.timer);
   const asked = ++live.asked;

@@ -1,5 +1,6 @@
 // What the reader has chosen. It outlives each refresh and, in the browser's history, a reload.
-// The address holds the part that is worth sending to somebody else.
+// The address holds the part that is worth sending to somebody else:
+// #model=toy&step=decode&span=minute&brick=RmsNorm
 
 const keyOf = (...parts) => JSON.stringify(parts);
 const sectionKey = (section) => keyOf(section.model, section.kind);

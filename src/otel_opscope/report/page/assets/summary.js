@@ -43,7 +43,7 @@ function speedCard(section) {
   const lines = shares.filter(([, share]) => share != null).map(([name, share]) =>
     html("li", {}, meter(share, "tone-accent"), html("b", {}, `${significant(100 * share)}%`), html("span", { class: "name" }, name)),
   );
-  const unknown = "What the hardware allows is not known: that takes a cost for the steps or their bricks, and peaks.";
+  const unknown = "What the hardware allows is not known: that needs the FLOPs and bytes of the steps or their bricks, and the device's peaks.";
   return card(
     "speed",
     "Speed",
@@ -69,7 +69,7 @@ function categoriesCard(section) {
   const remarks = section.on_bricks.map((each) => html("p", { class: group && "note" }, each));
   if (!group) return remarks.length > 0 && card("no-bricks", "Bricks", null, remarks);
   const widest = most(group.rows, (row) => row.share_error);
-  if (widest) remarks.at(-1)?.append(` The widest of a brick's is ±${fixed(100 * widest, 1)} points.`);
+  if (widest) remarks.at(-1)?.append(` The widest interval of any brick is ±${fixed(100 * widest, 1)} points.`);
   const times = new Map();
   for (const row of group.rows) {
     if (!row.is_gap) times.set(row.group, (times.get(row.group) ?? 0) + row.time);

@@ -1,4 +1,5 @@
 // Single steps: the latest and the slowest side by side, and the calls of the chosen one.
+// Steps are chosen for detail before they begin, so a slow one seldom has bricks.
 
 const LATEST_SHOWN = 24;
 const SLOWEST_SHOWN = 6;
