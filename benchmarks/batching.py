@@ -2,7 +2,7 @@
 
 Our real hooks are put on stand-ins for vLLM and SGLang, which make the servers' records and run an
 MLP whose 4 MB of weights empty the processor's nearer caches. The MLP's own time is taken off.
-Where vLLM is installed, its real engine and scheduler are measured too.
+Run with the Python of `.venv-vllm` or `.venv-sglang`, it measures that real scheduler too.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import sys
 import time
 from array import array
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,6 +25,7 @@ import otel_opscope as opscope
 from benchmarks.exporting import exporting
 from benchmarks.pairing import Ratio, difference, in_turns, judged
 from otel_opscope.core.patches import held_patches
+from otel_opscope.engines.sglang import hooks as sglang_hooks
 from otel_opscope.engines.sglang.engine import SchedulerWatcher
 from otel_opscope.engines.sglang.model import RunnersModel
 from otel_opscope.engines.torch.served import whole_cost
@@ -33,6 +34,7 @@ from otel_opscope.engines.vllm import hooks
 FEW, MANY, PROMPT = 16, 256, 8
 TARGET_US, TARGET_EACH_US = 50, 0.5
 STEPS_A_TURN = 4
+TESTS = Path(__file__).parent.parent / "tests"
 
 
 class Work:
@@ -133,7 +135,7 @@ def vllm_stand_in(work: Work, sequences: int, is_ours: bool) -> Callable[[], obj
 
 class SglangScheduler:
     device, is_generation, forward_ct, waiting_queue = "cpu", True, 0, ()
-    server_args, request_retirer = Record(), Record(send_abort_output=print)
+    request_retirer = Record(send_abort_output=print)
     pool_stats_observer = Record(get_pool_stats=lambda: Record(get_max_pool_usage=float))
     _DECODE = Record(is_decode=lambda: True)
 
@@ -187,7 +189,7 @@ def stand_in_arms(make: Any, work: Work, sequences: int) -> dict[str, Callable[[
 
 
 def real_vllm_arms(work: Work, sequences: int) -> dict[str, Callable[[], float]]:
-    """One engine, with the tests' worker. Our hooks are in place for our turns only."""
+    """One engine, with the tests' worker."""
     import real_engines
     from live_servers import make_model
 
@@ -202,22 +204,89 @@ def real_vllm_arms(work: Work, sequences: int) -> dict[str, Callable[[], float]]
     core = engine.engine_core.engine_core
     for _ in range(50):
         core.step_fn()
-    patches = [each for each in held_patches() if each.purpose == "vllm"]
 
-    def turn(is_ours: bool) -> float:
-        for patch in () if is_ours else patches:
-            patch.release()
+    def turn() -> float:
         while core.batch_queue:  # a batch must end in the arm that began it
             future, scheduled, _ = core.batch_queue.pop()
             vars(scheduled).setdefault("_opscope_batch")
             core.scheduler.update_from_output(scheduled, future.result())
         core.step_fn()
-        microseconds = work.outside(core.step_fn)
-        for patch in () if is_ours else patches:
+        return work.outside(core.step_fn)
+
+    return with_and_without("vllm", turn)
+
+
+@cache
+def real_sglang_scheduler() -> Any:
+    """SGLang allows a process only one, so it serves both sizes of batch."""
+    from live_servers import make_model
+    from sglang.srt import plugins, runtime_context, server_args
+    from sglang.srt.managers.scheduler import Scheduler
+
+    plugins.load_plugins()
+    with TemporaryDirectory() as folder:
+        make_model(folder, max_position_embeddings=2**16, num_hidden_layers=1)
+        options = "--device=cpu --attention-backend=torch_native --dtype=float32 --log-level=error"
+        options += (
+            f" --max-total-tokens={2**21} --max-running-requests={MANY} --grammar-backend=none"
+        )
+        options += " --disable-overlap-schedule --schedule-conservativeness=0.01"
+        chosen = server_args.prepare_server_args(["--model-path", folder, *options.split()])
+        chosen.resolve_once()
+        ranks = runtime_context.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)
+        runtime_context.publish(chosen, role="scheduler", ranks=ranks)
+        scheduler = Scheduler(chosen, server_args.PortArgs.init_new(chosen))
+    scheduler.ipc_channels.send_to_detokenizer.send_output = lambda *_: None
+    sglang_hooks._watch(scheduler)
+    return scheduler
+
+
+def real_sglang_arms(work: Work, sequences: int) -> dict[str, Callable[[], float]]:
+    """One scheduler, with the MLP in place of its model's layers."""
+    scheduler = real_sglang_scheduler()
+    from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+    from sglang.srt.managers.io_struct import TokenizedGenerateReqInput as Asked
+    from sglang.srt.sampling.sampling_params import SamplingParams
+
+    def forward(ids: Any, positions: Any, batch: Any, **_: object) -> Any:
+        work()
+        return LogitsProcessorOutput(next_token_logits=torch.zeros(batch.batch_size, 256))
+
+    def step() -> None:
+        last = {"running_batch": scheduler.running_batch, "last_batch": scheduler.last_batch}
+        plan = scheduler.get_next_batch_to_run(**last)
+        scheduler.running_batch, batch = plan.running_batch, plan.batch_to_run
+        scheduler.process_batch_result(batch, scheduler.run_batch(batch))
+        scheduler.last_batch = batch
+
+    scheduler.tp_worker.model_runner.model.forward = forward
+    unset = dict.fromkeys(("input_text", "input_embeds", "mm_inputs", "token_type_ids"))
+    unset |= dict.fromkeys(("return_logprob", "token_ids_logprob", "stream"))
+    for id in range(len(scheduler.running_batch.reqs), sequences):
+        (limits := SamplingParams(max_new_tokens=60_000, temperature=0)).normalize(None)
+        given = {"input_ids": array("q", range(PROMPT)), "sampling_params": limits, **unset}
+        scheduler.handle_generate_request(
+            Asked(rid=str(id), logprob_start_len=-1, top_logprobs_num=0, **given)
+        )
+    for _ in range(50):
+        step()
+    assert len(scheduler.running_batch.reqs) == sequences
+    return with_and_without("sglang", partial(work.outside, step))
+
+
+def with_and_without(server: str, turn: Callable[[], float]) -> dict[str, Callable[[], float]]:
+    """Arms for a real scheduler. Our hooks are in place for our turns only."""
+    patches = [each for each in held_patches() if each.purpose == server]
+
+    def bare() -> float:
+        for patch in patches:
+            patch.release()
+        microseconds = turn()
+        for patch in patches:
             patch.hold()
         return microseconds
 
-    return {arm: partial(turn, arm == "ours") for arm in ("ours", "bare", "control")}
+    return {"ours": turn, "bare": bare, "control": bare}
 
 
 def measure(title: str, arms_for: Any, seconds: float) -> None:
@@ -253,12 +322,16 @@ def main() -> None:
         for title, make in (("vLLM", vllm_stand_in), ("SGLang", sglang_stand_in)):
             measure(f"a stand-in for {title}", partial(stand_in_arms, make), seconds)
         whole_cost.ServedCosts.learn = learn
-        if find_spec("vllm"):
-            tests = Path(__file__).parent.parent / "tests"
-            sys.path += [str(tests / "vllm"), str(tests)]
-            os.environ.update(OPSCOPE_ATTACH="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
-            os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")
-            os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
+        os.environ.update(OPSCOPE_ATTACH="1", GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_LOGGING_LEVEL="ERROR")
+        if find_spec("sglang"):
+            sys.path += [str(TESTS / "sglang/on_cpu"), str(TESTS)]
+            os.environ.update(SGLANG_HOST_IP="127.0.0.1", SGLANG_USE_CPU_ENGINE="1")
+            os.environ.update(TORCHDYNAMO_DISABLE="1")
+            measure("SGLang's own scheduler", real_sglang_arms, 3 * seconds)
+        elif find_spec("vllm"):
+            sys.path += [str(TESTS / "vllm"), str(TESTS)]
+            os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
             measure("vLLM's own engine", real_vllm_arms, 3 * seconds)
         if dropped := [x for x in opscope.snapshot().dropped if "span" not in x.what]:
             print(f"dropped: {dropped}")

@@ -143,10 +143,16 @@ class DetailedChecks:
 
 
 def check_adapter(server, **options):
+    """It is in its layer's brick, and in the cost of a step whose request uses it."""
+    adapter = LAYERS * RANK * (HEADS * HEAD + HIDDEN)
+    _, plain = counting(server, lambda: server.complete(new_prompt(7), 1))
+    assert plain("opscope_step_flops_total") == flops(7, 1)
     _, counted = counting(server, lambda: server.complete(new_prompt(7), 1, **options))
     elements = PRODUCTS["OutputProjection"] + RANK * (HEADS * HEAD + HIDDEN)
     for brick, each in {**PRODUCTS, "OutputProjection": elements}.items():
         assert counted("opscope_brick_flops_total", brick=brick) == 7 * LAYERS * 2 * each
+    assert (counted - plain)("opscope_step_flops_total") == 7 * 2 * adapter
+    assert (counted - plain)("opscope_step_bytes_total") == 4 * adapter
 
 
 def check_drafts(server, oracle):

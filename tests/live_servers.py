@@ -154,11 +154,13 @@ def serving(command, folder, ready="/health", **environment):
     environment = {
         **os.environ,
         "CUDA_VISIBLE_DEVICES": "",
+        "DO_NOT_TRACK": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
         "OPSCOPE_PEAK_FLOPS_PER_SECOND": str(PEAK_FLOPS),
         "OPSCOPE_PEAK_BYTES_PER_SECOND": str(PEAK_BYTES),
+        "VLLM_NO_USAGE_STATS": "1",
         **environment,
     }
     with Receiver() as receiver, log.open("w") as output:

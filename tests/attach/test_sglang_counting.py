@@ -1,6 +1,7 @@
 """The adapter's arithmetic, on plain stand-ins for SGLang's records. tests/sglang has the real."""
 
 import os
+import signal
 import subprocess
 import sys
 from types import SimpleNamespace as Record
@@ -29,7 +30,7 @@ class Request:
 
 
 class Scheduler:
-    device, is_generation, forward_ct, waiting_queue, server_args = "cpu", True, 0, (), None
+    device, is_generation, forward_ct, waiting_queue = "cpu", True, 0, ()
     pool_stats_observer = Record(get_pool_stats=lambda: Record(get_max_pool_usage=float))
 
     def __init__(self):
@@ -48,6 +49,10 @@ class Scheduler:
             each.output_ids.append(1)
             if len(each.output_ids) >= each.sampling_params.max_new_tokens:
                 each.end(type="length")
+        self.after_sending()
+
+    def after_sending(self):
+        pass
 
     def step(self, *requests, reads=False):
         lengths = [len(each.origin_input_ids + each.output_ids) for each in requests]
@@ -105,11 +110,42 @@ def test_requests_that_end_in_no_batch_are_let_go(seen, server):
     for each in (refused, sent_on):
         server.add(each)
     refused.end(type="abort", status_code=503)
-    server.request_retirer.send_abort_output(Record(rid="a"), refused)
+    server.request_retirer.send_abort_output(Record(rid="a", finished_reason=None), refused)
     sent_on.end(type="abort")
     server.get_next_batch_to_run()
     errors = [span.attributes.get("error.type") for span in seen.spans("text_completion tiny")]
     assert (errors, seen.metric("opscope_requests_active")) == (["503", None], 0)
+
+
+def test_tokens_that_went_out_just_before_ctrl_c_are_counted(seen, server):
+    server.add(last := Request("a", 7, 1))
+    server.after_sending = lambda: signal.default_int_handler(signal.SIGINT, None)
+    with pytest.raises(KeyboardInterrupt):
+        server.step(last, reads=True)
+    assert usage(seen) == [[7, 1]]
+    assert seen.metric("opscope_tokens_total", type="output") == 1
+
+
+def test_a_timeout_in_the_queue_is_an_error_though_only_its_message_says_so(seen, server):
+    server.add(late := Request("a", 7, 9))
+    late.end(type="abort")
+    message = Record(rid="a", finished_reason={"type": "abort", "status_code": 503})
+    server.request_retirer.send_abort_output(message, late)
+    assert seen.spans("text_completion tiny")[0].attributes["error.type"] == "503"
+
+
+def test_a_health_check_is_no_step_and_hides_no_request_in_its_batch(seen, server):
+    alone, first, real = (
+        Request("HEALTH_CHECK_1", 1, 1),
+        Request("HEALTH_CHECK_2", 1, 1),
+        Request("a", 7, 1),
+    )
+    for each in (alone, first, real):
+        server.add(each)
+    server.step(alone, reads=True)
+    server.step(first, real, reads=True)
+    assert usage(seen) == [[7, 1]]
+    assert [(x.count, x.input_tokens, x.output_tokens) for x in seen.profile.steps] == [(1, 7, 1)]
 
 
 @pytest.mark.parametrize("environment", [{}, {"OPSCOPE_ATTACH": "1", "OPSCOPE_ENABLED": "off"}])

@@ -10,7 +10,7 @@ from opentelemetry import trace
 from otel_opscope.engines.interface import Model, open_step
 from otel_opscope.engines.scheduler import MAX_IN_FLIGHT, Batch, Flight
 from otel_opscope.engines.vllm import arrivals
-from otel_opscope.engines.vllm.batches import Note, Tokens, note_on, pin_note
+from otel_opscope.engines.vllm.batches import Note, Tokens, features, note_on, pin_note
 from otel_opscope.engines.vllm.ranks import records
 from otel_opscope.engines.vllm.requests import Requests
 from otel_opscope.engines.vllm.worker import Worker
@@ -84,6 +84,15 @@ def test_a_request_whose_caller_left_waits_for_no_more_samples(seen):
     finish(requests, arrive(requests, "0_a", samples=2))
     requests.abandon_sample("1_a")
     assert seen.metric("opscope_requests_active") == 0
+
+
+def test_a_request_whose_status_cannot_be_read_is_still_let_go(seen, monkeypatch):
+    monkeypatch.setattr(features, "_said", set())
+    requests = Requests(Model("tiny"))
+    arrive(requests, "a").status = "with no name"
+    requests.settle("a")
+    assert (requests.sequences, seen.metric("opscope_requests_active")) == ({}, 0)
+    assert seen.metric("opscope_dropped_total", reason="unsupported") == 1
 
 
 @pytest.mark.parametrize(

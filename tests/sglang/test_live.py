@@ -6,8 +6,17 @@ import sys
 from pathlib import Path
 
 import pytest
-from live_checks import DetailedChecks, LiveChecks, check_adapter, check_drafts, check_shutdown
-from live_servers import make_model, save_adapter, serving
+from live_checks import (
+    PRODUCTS,
+    DetailedChecks,
+    LiveChecks,
+    check_adapter,
+    check_drafts,
+    check_shutdown,
+    counting,
+    new_prompt,
+)
+from live_servers import LAYERS, make_model, save_adapter, serving
 
 OPTIONS = [
     *("--served-model-name=tiny", "--device=cpu", "--attention-backend=torch_native"),
@@ -64,16 +73,41 @@ class TestInTurnAtTheDefaultBudget(SglangChecks):
         check_shutdown(server, signal.SIGINT)
 
 
+class TestCompiled(SglangChecks):
+    """On a CPU, SGLang compiles only with its AMX attention. Torch stands in for its kernels."""
+
+    options = ("--enable-torch-compile", "--cuda-graph-bs-decode", "1")
+    options += ("--prefill-attention-backend=intel_amx", "--decode-attention-backend=intel_amx")
+    options += ("--cuda-graph-backend-prefill=disabled",)
+    environment = {  # noqa: RUF012
+        "OPSCOPE_TRACE_EVERY": "1",
+        "TORCHDYNAMO_DISABLE": "0",
+        "TORCH_LOGS": "recompiles",
+    }
+
+    def test_kernels_are_bricks_and_nothing_is_compiled_again(self, server):
+        _, counted = counting(server, lambda: server.complete(new_prompt(7), 4))
+        for brick, elements in PRODUCTS.items():
+            found = counted("opscope_brick_flops_total", brick=brick, step="decode")
+            assert found == 3 * LAYERS * 2 * elements
+        assert counted("opscope_brick_duration_seconds_count", brick="GuardsAndWrappers") >= 3
+        assert "Recompiling" not in server.log.read_text().split("Uvicorn running")[1]
+
+    def test_a_default_shutdown_loses_nothing(self, server):
+        check_shutdown(server)
+
+
 class TestDrafts:
-    options = ("--speculative-algorithm=NGRAM", "--speculative-num-draft-tokens=4")
-    options += ("--speculative-ngram-max-bfs-breadth=1",)
+    """SGLang itself chooses to verify 12 positions, which no argument then shows."""
+
+    options = ("--speculative-algorithm=NGRAM", "--speculative-ngram-max-bfs-breadth=1")
     environment = {"OPSCOPE_TRACE_EVERY": "1"}  # noqa: RUF012
 
     def test_drafts_from_ngrams(self, server, oracle):
         counted, accepted, rejected = check_drafts(server, oracle)
         steps = counted("opscope_step_duration_seconds_count", step="decode")
-        assert accepted + rejected == 3 * steps == 3 * counted("sglang:spec_verify_calls_total")
-        assert 40 <= 1 + steps + accepted < 40 + 4  # the last step may pass the limit
+        assert accepted + rejected == 11 * steps == 11 * counted("sglang:spec_verify_calls_total")
+        assert 40 <= 1 + steps + accepted < 40 + 12  # the last step may pass the limit
 
     def test_a_default_shutdown_loses_nothing(self, server):
         check_shutdown(server)

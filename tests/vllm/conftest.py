@@ -20,6 +20,7 @@ else:
         VLLM_HOST_IP="127.0.0.1",
         VLLM_CPU_OMP_THREADS_BIND="nobind",
         VLLM_NO_USAGE_STATS="1",
+        DO_NOT_TRACK="1",
         HF_HUB_OFFLINE="1",
         GLOO_SOCKET_IFNAME="lo",
     )

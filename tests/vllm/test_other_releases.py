@@ -1,5 +1,7 @@
 """The real scheduler, changed as a later release might change it."""
 
+from types import SimpleNamespace
+
 import pytest
 from real_engines import ask, drain, engine_for, request_spans, tokens
 from vllm.model_executor.layers.attention import Attention
@@ -8,6 +10,7 @@ from vllm.v1.request import Request
 
 from otel_opscope.engines.vllm import hooks
 from otel_opscope.engines.vllm.batches import features
+from otel_opscope.engines.vllm.engine import SchedulerWatcher
 from otel_opscope.testing import capture
 
 ALL_TOKENS = {"prefill": (7, 1), "decode": (0, 2)}
@@ -75,6 +78,22 @@ def test_a_count_that_keeps_disagreeing_is_given_up(llama, seen, caplog, monkeyp
     assert seen.metric("opscope_tokens_total", type="input") == 5 * 7
     assert seen.metric("opscope_tokens_total", type="output") == 3 * 3
     assert "gen_ai.usage.output_tokens" not in request_spans(seen)[-1].attributes
+
+
+def test_a_worker_apart_hears_of_output_where_input_is_given_up(llama, seen, monkeypatch):
+    monkeypatch.setattr(hooks, "SchedulerWatcher", lambda *x: SchedulerWatcher(*x[:2], None, False))
+    features.given_up.add("input_tokens")
+    serve(llama)
+    assert seen.metric("opscope_tokens_total", type="output") == 3
+
+
+def test_a_step_with_a_draft_model_has_no_cost_and_says_why(llama, seen, caplog, monkeypatch):
+    runner = property(lambda _: SimpleNamespace(get_draft_model=object), lambda *_: None)
+    monkeypatch.setattr("counting_worker.CountingWorker.model_runner", runner, raising=False)
+    serve(llama)
+    assert (left_out(seen, caplog), tokens(seen.profile)) == ({"step_cost"}, ALL_TOKENS)
+    assert seen.metric("opscope_step_flops_total") is None
+    assert "no formula for its DraftModel" in caplog.text
 
 
 def test_a_brick_that_loses_its_cost_is_warned_of(llama, seen, caplog, monkeypatch):

@@ -6,6 +6,7 @@ was written and what has finished. Where batches overlap, a `Flight` divides the
 
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from otel_opscope.engines.interface import Model, Request, Step, drop, fault, now
+from otel_opscope.engines.interface import Host, Model, Request, Step, drop, fault, now
 from otel_opscope.ops.step_cost import Work, causal_work
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ NO_SAMPLE = "no_sample"
 """The reason for the end of a sequence that only put its family's prompt in the cache."""
 REPORT_EVERY_NS = 250_000_000
 """How often a server's load is read while no sequence comes or goes."""
+# A prompt's samples come within a moment of each other, unless their caller has gone.
+_SAMPLES_WITHIN_NS = 10_000_000_000
 # One odd request may disagree with its server. So many in a row mean that we misread the server.
 _MOST_DISAGREEMENTS = 3
 _request_of = attrgetter("job.request")
@@ -36,20 +39,21 @@ _log = logging.getLogger("otel_opscope")
 
 
 class Features:
-    """What we read from a server. Where a release differs, each is left out by itself, aloud."""
+    """Keeps track of what we cannot read from a server, since no release of it is refused.
+
+    Each feature is left out by itself: warned of once, and counted as dropped each time.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = self.server = name
-        """The second gains the release."""
+        """`server` is for warnings, and gains the release."""
         self.given_up: set[str] = set()
         self._said: set[str] = set()
         self._disagreements = Counter[str]()
 
-    def name_release(self, package: ModuleType | None) -> None:
-        self.server += f" {getattr(package, '__version__', '')}".rstrip()
-
     def find_missing(self, package: ModuleType | None, needed: Mapping[str, str]) -> set[str]:
         """The features whose modules, the keys of `needed`, the package lacks. It imports none."""
+        self.server = f"{self.name} {getattr(package, '__version__', '')}".rstrip()
         missing = set()
         for module, feature in needed.items():
             paths = [Path(at, *module.split(".")[1:]) for at in getattr(package, "__path__", ())]
@@ -87,7 +91,7 @@ class Features:
                 self.miss(feature, f"it counted {ours} where the server says {theirs}")
 
     def trusted(self, batch: "Batch") -> "Batch":
-        """Without the counts that have been given up."""
+        """The batch without the counts that have been given up."""
         if "input_tokens" in self.given_up:
             return batch._replace(input_tokens=None, cached_tokens=None)
         return batch._replace(cached_tokens=None) if "cached_tokens" in self.given_up else batch
@@ -119,6 +123,17 @@ def span_in(headers: Mapping[str, str]) -> "SpanContext":
 
     context = TraceContextTextMapPropagator().extract(headers, Context())
     return trace.get_current_span(context).get_span_context()
+
+
+def open_queued_request(
+    model: Model, generates: bool, unix_seconds: float, parent: object, response_id: str | None
+) -> Request:
+    """Opens a request that arrived in a front end, with which we share only the wall clock."""
+    start_ns = now() - max(0, round((time.time() - unix_seconds) * 1e9))
+    operation = "text_completion" if generates else "embeddings"
+    request = model.request(operation, parent=parent, start_ns=start_ns, waiting=True)
+    request.response_id = response_id
+    return request
 
 
 def kind_of(prefills: int, sequences: int) -> str:
@@ -171,6 +186,8 @@ class _Job:
 
 @dataclass(slots=True)
 class Sequence:
+    """What a server schedules: one sample of a prompt, or several that share an id."""
+
     job: _Job
     unread: int
     """Prompt tokens yet to count. Only a prompt's first sample has any."""
@@ -179,10 +196,13 @@ class Sequence:
     place: int
     reached: int = 0
     written: float = 0
-    """By each of its copies."""
+    """The tokens written by each of its copies."""
 
     def reach(self, position: int) -> int:
-        """The input tokens that this adds: cached ones too, as in `usage`, and none twice."""
+        """Counts its prompt up to here, and returns how many tokens that adds.
+
+        As in `usage`, cached tokens count too, and none counts again after a preemption.
+        """
         tokens = min(self.unread, max(0, position - self.reached))
         self.reached, self.unread = max(self.reached, position), self.unread - tokens
         if tokens:
@@ -191,6 +211,8 @@ class Sequence:
 
 
 class Scheduler:
+    """Follows a server's sequences, and counts each one's tokens for the request it belongs to."""
+
     def __init__(self) -> None:
         self.sequences: dict[str, Sequence] = {}
         self._families: dict[str, _Job] = {}
@@ -207,7 +229,7 @@ class Scheduler:
         family: str | None = None,
         family_size: int = 1,
     ) -> None:
-        """Samples of one prompt come as `copies` under one id, or one by one in a `family`."""
+        """Follows a new sequence. Samples are `copies` under one id, or singly in a `family`."""
         if (job := self._families.get(family) if family else None) is None:
             job = _Job(open_request(), family, family_size)
             job.request.counts_own_tokens = True
@@ -250,7 +272,7 @@ class Scheduler:
         return Batch(kind, sequences, context_tokens, input_tokens, cached_tokens, tuple(served))
 
     def wrote(self, id: str, tokens: int, at_ns: int) -> None:
-        """A request needs only its first token at once. The rest may come just before its end.
+        """Counts output tokens. Only the first is urgent: the rest may come just before the end.
 
         Samples share their steps, so a request's time for each token is that of the longest.
         """
@@ -279,13 +301,13 @@ class Scheduler:
             sequence.job.request.end(error)
 
     def abandon(self, family: str) -> None:
-        """Its caller has gone, so samples that have not arrived never will."""
+        """Stops waiting for a family's other samples, since its caller has gone."""
         if job := self._families.get(family):
             job.awaited = 0
             self._end_if_done(job)
 
     def abandon_idle(self, since_ns: int) -> None:
-        """For a server that does not say when a caller has gone between its samples."""
+        """Ends the families that have had no sample since then, at the time of their last one."""
         for family, job in list(self._families.items()):
             if not job.running and job.idle_since_ns < since_ns:
                 self._families.pop(family).end(job.idle_since_ns)
@@ -302,7 +324,7 @@ class Scheduler:
 
 
 class Flight:
-    """Steps whose results have yet to come, in a server that issues the next batch meanwhile.
+    """Times the steps of a server that issues the next batch before the last one's result comes.
 
     So that no moment counts twice, it belongs to the step being issued, or else to the oldest.
     Results may come on another thread.
@@ -315,7 +337,7 @@ class Flight:
         self._as_of_ns = 0
 
     def add(self, batch: int, step: Step, is_issuing: bool = False) -> None:
-        """The step has begun."""
+        """Takes over the timing of a step that has begun."""
         if len(self._steps) >= MAX_IN_FLIGHT:
             self.answered(batch - MAX_IN_FLIGHT, step.start_ns)
         step.wall_ns = 0
@@ -324,7 +346,7 @@ class Flight:
             self._steps[batch] = step
 
     def issue(self, step: Step | None, at_ns: int) -> None:
-        """From then the host is issuing this step, or none."""
+        """Notes that from `at_ns` the host is issuing this step, or none."""
         with self._lock:
             if at_ns > self._as_of_ns:
                 for oldest in self._steps.values():
@@ -334,7 +356,7 @@ class Flight:
             self._issuing = step
 
     def land(self, batch: int, at_ns: int) -> Step | None:
-        """Its result came then, and the caller is to end it.
+        """Returns the step of a batch whose result came at `at_ns`, for the caller to end.
 
         Results come in order, so any older step that is still open has been given up.
         """
@@ -348,6 +370,34 @@ class Flight:
             return step
 
     def answered(self, batch: int, at_ns: int, error: BaseException | None = None) -> None:
-        """As `land`, for a step with no more counts."""
+        """As `land`, and ends the step, which has no more counts."""
         if step := self.land(batch, at_ns):
             step.end(error=error)
+
+
+class Watcher:
+    """What vLLM's and SGLang's adapters both keep for a scheduler, and how they report its load."""
+
+    _requests: Scheduler
+
+    def __init__(self, features: Features, name: str, flight: Flight) -> None:
+        self._features, self._host = features, Host(features.name.lower())
+        self._counted, self._flight = Host.model(name), flight
+        self._report_at_ns = self._preempted = 0
+
+    def _read_load(self) -> tuple[int, int, float]:
+        """The sequences that the scheduler holds, those that wait, and the share of cache used."""
+        raise NotImplementedError
+
+    def _report(self) -> None:
+        self._report_at_ns, preempted, self._preempted = now() + REPORT_EVERY_NS, self._preempted, 0
+        with self._features.trying("load"):
+            self._requests.abandon_idle(now() - _SAMPLES_WITHIN_NS)
+            active, waiting, used = self._read_load()
+            self._counted.load(active=active, waiting=waiting, cache_used=used, preempted=preempted)
+
+    def _stop(self, last_batch: int) -> None:
+        self._flight.answered(last_batch, now())
+        self._requests.end_all()
+        self._counted.unload()
+        self._host.undo()

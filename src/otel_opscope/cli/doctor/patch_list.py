@@ -36,13 +36,14 @@ def main() -> None:
     _import(*ENGINES)
     if torch := sys.modules.get("torch"):
         torch.nn.Linear(2, 2)(torch.ones(1, 2))
-    found = set(held_patches())
+    found, by_purpose = set(held_patches()), defaultdict(set)
     for server, plugin in (("vllm", vllm_plugin), ("sglang", sglang_plugin)):
         _import(server)
         if server in sys.modules:  # last, since it takes the place of the others
             plugin.register()
-            _import(*importlib.import_module(f"otel_opscope.engines.{server}.hooks").TRIGGERS)
-    by_purpose = defaultdict(set)
+            hooks = importlib.import_module(f"otel_opscope.engines.{server}.hooks")
+            _import(*hooks.TRIGGERS)
+            by_purpose[f"each scheduler of {server}"].add(hooks.SCHEDULER_METHODS)
     for patch in found.union(held_patches()):
         by_purpose[patch.purpose].add(str(patch))
     listed = {purpose: ", ".join(sorted(names)) for purpose, names in by_purpose.items()}

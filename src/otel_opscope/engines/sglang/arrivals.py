@@ -1,4 +1,4 @@
-"""What only the front end knows of a request. It travels to the scheduler in its time stats."""
+"""Carries what only the front end knows of a request to the scheduler, in its time stats."""
 
 import time
 from typing import Any, NamedTuple
@@ -17,10 +17,12 @@ class Arrival(NamedTuple):
     response_id: str | None = None
 
 
-def label(original: Any, manager: Any, obj: Any, request: Any = None, **more: Any) -> None:
-    """SGLang comes here again for each sample of a prompt, with a copy that has our label."""
-    original(manager, obj, request, **more)
+def label(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Labels a new request. SGLang comes here again for each sample, with a labelled copy."""
+    result = original(*args, **kwargs)
     with features.trying("arrivals"):
+        given = dict(zip(("manager", "obj", "request"), args, strict=False), **kwargs)
+        manager, obj, request = given["manager"], given["obj"], given.get("request")
         is_single, samples = getattr(obj, "is_single", True), getattr(obj, "parallel_sample_num", 1)
         ids = [obj.rid] if is_single else obj.rid
         for at, id in enumerate(ids):
@@ -33,10 +35,11 @@ def label(original: Any, manager: Any, obj: Any, request: Any = None, **more: An
             if arrival[2]:
                 vars(part)[LABEL] = arrival
             vars(manager.rid_to_state[id].time_stats)[LABEL] = arrival
+    return result
 
 
 def pickled_with_label(original: Any, stats: Any) -> Any:
-    """As built-in types, which a scheduler can unpickle without our package."""
+    """Adds our label, of built-in types, which a scheduler can unpickle without our package."""
     state = original(stats)
     return {**state, LABEL: vars(stats)[LABEL]} if LABEL in vars(stats) else state
 

@@ -1,9 +1,11 @@
-"""Watches a scheduler, which also runs the model: from `run_batch` to `process_batch_result`.
+"""Watches SGLang's scheduler, which also runs the model.
 
-Both run in every step with cold caches, so their common path is kept short.
+A step lasts from `run_batch` to `process_batch_result`. Both run with cold caches, so their common
+path is kept short. A health check is no step and no request; the server's warm-up request is both.
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -11,8 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 from otel_opscope.data.rows import SCHEDULING
 from otel_opscope.engines.interface import (
-    Host,
-    Request,
     Step,
     add_upkeep,
     fault,
@@ -23,26 +23,30 @@ from otel_opscope.engines.interface import (
 )
 from otel_opscope.engines.scheduler import (
     NO_SAMPLE,
-    REPORT_EVERY_NS,
     Batch,
     Flight,
     Scheduler,
+    Watcher,
+    open_queued_request,
     span_in,
 )
-from otel_opscope.engines.sglang.arrivals import Arrival, arrival_of, features
+from otel_opscope.engines.sglang.arrivals import arrival_of, features
 
 if TYPE_CHECKING:
     from otel_opscope.engines.sglang.model import RunnersModel
     from otel_opscope.engines.torch.passes import Pass
 
-_HEALTH_CHECK = "HEALTH_CHECK"
-# A prompt's samples follow it within a moment, unless their caller has gone.
-_SAMPLES_WITHIN_NS = 10_000_000_000
 _id_of, _output_of, _ending_of = map(attrgetter, ("rid", "output_ids", "finished_reason"))
+
+
+def _is_health_check(theirs: Any) -> bool:
+    return bool(theirs.rid.startswith("HEALTH_CHECK"))
 
 
 @dataclass(slots=True)
 class _Followed:
+    """One of SGLang's requests, which is to us a sequence."""
+
     theirs: Any
     only_reads: bool
     """Whether its caller gets no tokens, though SGLang gives it one."""
@@ -51,17 +55,25 @@ class _Followed:
     """How many of those its request knows of."""
 
 
-class SchedulerWatcher:
-    def __init__(self, scheduler: Any, name: str, model: "RunnersModel | None") -> None:
-        self._scheduler, self._model, self._host = scheduler, model, Host("sglang")
-        self._counted, self._requests, self._flight = Host.model(name), Scheduler(), Flight()
+class SchedulerWatcher(Watcher):
+    def __init__(
+        self,
+        scheduler: Any,
+        name: str,
+        model: "RunnersModel | None",
+        drafting: Callable[[], Any] | None = None,
+    ) -> None:
+        """`drafting` returns the options of speculative decoding, which SGLang may adapt."""
+        super().__init__(features, name, Flight())
+        self._scheduler, self._model, self._drafting = scheduler, model, drafting
+        self._requests = Scheduler()
         self._followed: dict[str, _Followed] = {}
         self._steady: list[Any] = []
-        """Those of the last result, if all are past their first token. Theirs is counted as one."""
+        """The last result's requests, if all are past their first token. Only their sum is read."""
         self._steady_ids: list[str] = []
         self._steady_lengths: list[int] = []
-        self._report_at_ns = self._preempted = self._choosing_ns = 0
-        self._drafts: int = getattr(scheduler.server_args, "speculative_num_draft_tokens", 0) or 0
+        self._choosing_ns = self._drafts = 0
+        """`_drafts` is how many positions of each sequence the latest decode step verifies."""
         self._pass: Pass | None = None
         # On a device, taking in a result begins with the wait for it, which is the step's time.
         self._waits_inside = scheduler.device != "cpu"
@@ -74,36 +86,39 @@ class SchedulerWatcher:
             self._host.wrap(scheduler.request_retirer, "send_abort_output", self._abort)
 
     def add(self, theirs: Any) -> None:
-        if (id := theirs.rid).startswith(_HEALTH_CHECK):
+        if _is_health_check(theirs):
             return
+        id = theirs.rid
         if (known := self._followed.get(id)) and known.theirs is theirs:  # SGLang says "retracted"
             self._preempted += 1
             self._end_steady()
             return
         self._settle(id)
-        arrival, generates = arrival_of(theirs), self._scheduler.is_generation
+        arrived, headers, family, samples, response_id = arrival_of(theirs)
+        generates = self._scheduler.is_generation
         only_reads = not (generates and theirs.sampling_params.max_new_tokens)
-        # A prompt with several samples first comes alone, to be put in the cache.
-        prompt_tokens = 0 if arrival.family and not only_reads else len(theirs.origin_input_ids)
-        opening, size = partial(self._open_request, arrival), arrival.samples + bool(arrival.family)
-        self._requests.admit(id, prompt_tokens, opening, family=arrival.family, family_size=size)
+        # A prompt with several samples first comes alone, to be put in the cache. Its cached tokens
+        # are those of that reading, where `usage` calls nearly the whole prompt cached.
+        prompt_tokens = 0 if family and not only_reads else len(theirs.origin_input_ids)
+        about = generates, arrived or time.time(), span_in(headers or {}), response_id
+        opening, size = partial(open_queued_request, self._counted, *about), samples + bool(family)
+        self._requests.admit(id, prompt_tokens, opening, family=family, family_size=size)
         self._followed[id], self._report_at_ns = _Followed(theirs, only_reads), 0
 
     def stop(self) -> None:
-        self._flight.answered(self._scheduler.forward_ct, now())
         for id in list(self._followed):
             self._settle(id)
-        self._requests.end_all()
-        self._counted.unload()
-        self._host.undo()
+        self._stop(self._scheduler.forward_ct)
 
     def _choose(self, *args: Any, **kwargs: Any) -> Any:
-        """The loop comes here even while it is idle."""
+        """Times the choice of a batch, and reports the load: the loop comes here even if idle."""
         called_ns = now()
         plan = self._choose_theirs(*args, **kwargs)
         self._choosing_ns = now() - called_ns
         if called_ns > self._report_at_ns:
+            since_ns = host_now()
             self._report()
+            add_upkeep(since_ns)
         return plan
 
     def _run(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -127,7 +142,7 @@ class SchedulerWatcher:
 
     def _begin(self, theirs: Any, number: int) -> Step | None:
         mode, lengths = theirs.forward_mode, None
-        if not (theirs.reqs and is_enabled()) or theirs.reqs[0].rid.startswith(_HEALTH_CHECK):
+        if not is_enabled() or all(map(_is_health_check, theirs.reqs)):
             return None
         try:
             if mode.is_decode():
@@ -144,37 +159,28 @@ class SchedulerWatcher:
         step.input_tokens = batch.input_tokens
         if (model := self._model) and lengths:
             try:
-                self._pass = self._charge(model, step, lengths, theirs.reqs)
+                self._pass = model.begin(step, theirs, lengths, self._drafts)
             except Exception as error:
                 features.failed("step_cost", error)
         return step
 
-    def _charge(
-        self, model: "RunnersModel", step: Step, lengths: list[Any], requests: list[Any]
-    ) -> "Pass | None":
-        """`lengths` are pairs of cached and new tokens, or totals where each has one new token."""
-        if is_plain := step.kind == "decode" and not self._drafts:
-            model.charge_decode(step, lengths, step.context_tokens or 0, includes_new=True)
-        else:
-            rows = {"forward": 0, "decode": self._drafts}.get(step.kind, 1) * len(lengths)
-            model.charge(step, lengths, rows)
-        if model.passes_over(step):
-            return None
-        pairs = [(each - 1, 1) for each in lengths] if is_plain else lengths
-        return model.begin(step, pairs, requests)
-
     def _read_decode(self, theirs: Any) -> tuple[Batch, list[Any]]:
         ids = self._steady_ids if theirs.reqs == self._steady else list(map(_id_of, theirs.reqs))
-        if not self._drafts:
+        if not self._drafting:
             lengths = theirs.seq_lens_cpu.tolist()
             return self._requests.read_decode(ids, sum(lengths)), lengths
+        # Each draft is taken to see all those before it, so a tree's attention reads a little high.
+        # With overlap, the lengths lag by one step.
+        self._drafts = self._drafting().speculative_num_draft_tokens
         pairs = [(each.seqlen - 1, self._drafts) for each in theirs.reqs]
         return self._requests.read_decode(ids, sum(map(sum, pairs))), pairs
 
     def _read_extend(self, theirs: Any) -> tuple[Batch, list[Any]]:
         lengths = list(zip(theirs.prefix_lens, theirs.extend_lens, strict=True))
         decoding = set(map(_id_of, theirs.decoding_reqs or ()))
-        rows = zip(map(_id_of, theirs.reqs), lengths, strict=True)
+        rows = (
+            (x.rid, y) for x, y in zip(theirs.reqs, lengths, strict=True) if not _is_health_check(x)
+        )
         batch = self._requests.read_batch((id, *both, id not in decoding) for id, both in rows)
         features.check("step_cost", sum(theirs.extend_lens), theirs.extend_num_tokens)
         batch, self._report_at_ns = features.trusted(batch or Batch("forward")), 0
@@ -192,7 +198,12 @@ class SchedulerWatcher:
 
     def _take(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         called_ns = now()
-        returned = self._take_theirs(batch, *args, **kwargs)
+        try:
+            return self._take_theirs(batch, *args, **kwargs)
+        finally:  # Ctrl-C may come after the tokens have gone out
+            self._count_result(called_ns, batch, args[0] if args else kwargs.get("result"))
+
+    def _count_result(self, called_ns: int, batch: Any, result: Any) -> None:
         done_ns, since_ns = now(), host_now()
         try:
             at_ns, number = done_ns if self._waits_inside else called_ns, batch.forward_iter
@@ -204,7 +215,7 @@ class SchedulerWatcher:
             if step := self._flight.land(number, at_ns):
                 self._counted.add_phase(SCHEDULING, step.kind, self._choosing_ns + done_ns - at_ns)
                 drafts = self._drafts and step.kind == "decode"
-                counts = self._count_drafts(batch, *args, **kwargs) if drafts else {}
+                counts = self._count_drafts(batch, result) if drafts else {}
                 step.end(None, None, None, written, **counts)
             elif written and is_enabled():
                 features.miss("output_tokens", "a result belongs to no batch that we saw")
@@ -215,10 +226,9 @@ class SchedulerWatcher:
         except Exception as error:
             fault(error)
         add_upkeep(since_ns)
-        return returned
 
     def _take_outputs(self, requests: list[Any], at_ns: int) -> tuple[int, list[str]]:
-        """How many tokens go out, and who has finished. None is past a stop or the limit."""
+        """How many tokens go out, and who has finished. Those past a stop or limit are left out."""
         lengths = list(map(len, map(_output_of, requests)))
         if requests == self._steady and not any(map(_ending_of, requests)):
             written, self._steady_lengths = sum(lengths) - sum(self._steady_lengths), lengths
@@ -226,9 +236,8 @@ class SchedulerWatcher:
         self._end_steady()
         written, finished, is_steady = 0, [], True
         for theirs, total in zip(requests, lengths, strict=True):
-            if (
-                followed := self._followed.get(theirs.rid)
-            ) is None or followed.theirs is not theirs:
+            followed = self._followed.get(theirs.rid)
+            if followed is None or followed.theirs is not theirs:
                 is_steady = False
                 continue
             if theirs.finished_reason is not None:
@@ -251,18 +260,20 @@ class SchedulerWatcher:
         self._steady, self._steady_ids, self._steady_lengths = [], [], []
 
     def _count_drafts(self, batch: Any, result: Any) -> dict[str, Any]:
+        """Every slot of a draft tree but its root is a draft, even if it was left empty."""
         with features.trying("draft_tokens"):
-            accepted, proposed = result.num_correct_drafts, (self._drafts - 1) * len(batch.reqs)
+            slots = result.speculative_num_draft_tokens or self._drafts
+            accepted, proposed = result.num_correct_drafts, (slots - 1) * len(batch.reqs)
             return {"accepted_drafts": accepted, "rejected_drafts": max(0, proposed - accepted)}
         return {}
 
     def _abort(self, original: Any, message: Any, *args: Any, **kwargs: Any) -> Any:
-        """For a request that is in no batch."""
-        self._settle(message.rid)
+        """Ends a request that is in no batch. Only the message may say why, as after a timeout."""
+        self._settle(message.rid, message.finished_reason)
         return original(message, *args, **kwargs)
 
-    def _settle(self, id: str) -> None:
-        """An abort is no failure, unless SGLang gives the caller an error for it."""
+    def _settle(self, id: str, ending: dict[str, Any] | None = None) -> None:
+        """Ends a sequence. An abort is no failure, unless its caller gets an HTTP error for it."""
         if id not in self._followed:
             return
         self._end_steady()
@@ -272,7 +283,7 @@ class SchedulerWatcher:
             self._requests.wrote(id, followed.written - followed.told, now())
         reason, error = None, ""
         with features.trying("finish_reasons"):
-            ending = theirs.finished_reason.to_json() if theirs.finished_reason else {}
+            ending = ending or (theirs.finished_reason.to_json() if theirs.finished_reason else {})
             error = str(int(ending.get("status_code") or 0) or "")
             reason = None if ending.get("type") == "abort" else ending.get("type")
         if reason and not sequence.job.family:
@@ -286,28 +297,14 @@ class SchedulerWatcher:
             reason = NO_SAMPLE
         self._requests.finish(id, error, reason)
 
-    def _open_request(self, arrival: Arrival) -> Request:
-        operation = "text_completion" if self._scheduler.is_generation else "embeddings"
-        # It began in the front end, with which we share only the wall clock.
-        age_ns = max(0, round((time.time() - (arrival.unix_seconds or time.time())) * 1e9))
-        request = self._counted.request(
-            operation, parent=span_in(arrival.headers or {}), start_ns=now() - age_ns, waiting=True
-        )
-        request.response_id = arrival.response_id
-        return request
+    def _read_load(self) -> tuple[int, int, float]:
+        active, queued = len(self._followed), len(self._scheduler.waiting_queue)
+        used = self._scheduler.pool_stats_observer.get_pool_stats().get_max_pool_usage()
+        return active, min(active, queued), used
 
     def _report(self) -> None:
-        since_ns, preempted, self._preempted = host_now(), self._preempted, 0
         with features.trying("requests"):
             # Some end in no batch, as when their cache has been sent to another server.
             for id in [id for id, each in self._followed.items() if each.theirs.finished_reason]:
                 self._settle(id)
-            self._requests.abandon_idle(now() - _SAMPLES_WITHIN_NS)
-        self._report_at_ns = now() + REPORT_EVERY_NS
-        with features.trying("load"):
-            active, queued = len(self._followed), len(self._scheduler.waiting_queue)
-            used = self._scheduler.pool_stats_observer.get_pool_stats().get_max_pool_usage()
-            self._counted.load(
-                active=active, waiting=min(active, queued), cache_used=used, preempted=preempted
-            )
-        add_upkeep(since_ns)
+        super()._report()

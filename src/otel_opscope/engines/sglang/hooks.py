@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from otel_opscope.engines.sglang.model import RunnersModel
 
 _WATCHER, _MODEL = "_opscope_watcher", "_opscope_model"
+SCHEDULER_METHODS = (
+    "get_next_batch_to_run, run_batch, process_batch_result, request_retirer.send_abort_output"
+)
+"""What `SchedulerWatcher` patches on a running scheduler, for `opscope doctor` to list."""
 
 
 def fits(sglang: ModuleType | None) -> bool:
@@ -54,12 +58,19 @@ def _capture(original: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any
     return original(scheduler, *args, **kwargs)
 
 
-def _serve(original: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    watcher = None
+def _watch(scheduler: Any) -> SchedulerWatcher | None:
     with features.trying("requests"):
         if _records():
-            watcher = SchedulerWatcher(scheduler, _name(scheduler), _model_of(scheduler))
+            # `server_args` holds only what the operator typed, and no default that SGLang chose.
+            options = None if scheduler.spec_algorithm.is_none() else _context().get_spec
+            watcher = SchedulerWatcher(scheduler, _name(scheduler), _model_of(scheduler), options)
             vars(scheduler)[_WATCHER] = watcher
+            return watcher
+    return None
+
+
+def _serve(original: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    watcher = _watch(scheduler)
     try:
         return original(scheduler, *args, **kwargs)
     finally:
@@ -84,14 +95,20 @@ def _model_of(scheduler: Any) -> "RunnersModel | None":
         with features.trying("bricks"):
             from otel_opscope.engines.sglang.model import RunnersModel
 
-            state[_MODEL] = RunnersModel(scheduler.tp_worker.model_runner, _name(scheduler))
+            drafts, runner = scheduler.spec_algorithm, scheduler.tp_worker.model_runner
+            has_draft_model = not (drafts.is_none() or drafts.is_ngram())
+            state[_MODEL] = RunnersModel(runner, _name(scheduler), has_draft_model)
     found: RunnersModel | None = state[_MODEL]
     return found
 
 
+def _context() -> ModuleType:
+    return sys.modules["sglang.srt.runtime_context"]
+
+
 def _records() -> bool:
-    """Ranks that share requests all have a scheduler. The first of the last stage records."""
-    ranks = sys.modules["sglang.srt.runtime_context"].get_parallel()
+    """True for the first attention rank of the last stage. Data-parallel ranks add up."""
+    ranks = _context().get_parallel()
     return not (ranks.attn_tp_rank or ranks.attn_cp_rank or ranks.pp_rank + 1 < ranks.pp_size)
 
 

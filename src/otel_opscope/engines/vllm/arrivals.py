@@ -1,4 +1,7 @@
-"""What only the front end knows of a request. It travels to the engine among its trace headers."""
+"""Carries what only the front end knows of a request to the engine, among its trace headers.
+
+vLLM's Rust front end loads no plugins, so there each sample of a prompt counts as a request.
+"""
 
 import re
 from collections.abc import Mapping
@@ -16,6 +19,8 @@ _NUMBERED = re.compile(r"(cmpl-.+)-\d+")
 
 
 class Received(NamedTuple):
+    """What the front end was given with the request that it is adding."""
+
     headers: Mapping[str, str] | None = None
     """vLLM drops them on the way to the engine, unless its own tracing is on."""
     engines: int = 1
@@ -44,7 +49,7 @@ def label(request: Any, samples: int) -> None:
 
 
 def take_label(request: Any) -> Arrival:
-    """Also removes it, since vLLM sends the headers back with every token."""
+    """Reads and removes our label, since vLLM sends the headers back with every token."""
     headers = request.trace_headers or {}
     theirs = {name: value for name, value in headers.items() if not name.startswith(_PREFIX)}
     ours = {name[len(_PREFIX) :]: value for name, value in headers.items() if name not in theirs}

@@ -1,4 +1,4 @@
-"""What the engine tells its worker of a batch, and what both can read from vLLM's own account."""
+"""Reads vLLM's scheduled batches, and pins notes on them for a worker in another process."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -27,7 +27,7 @@ class Note(NamedTuple):
 
 
 def pin_note(scheduled: Any, note: Note) -> None:
-    """As built-in types, which a worker can unpickle without our package. Requests stay behind."""
+    """Uses built-in types, which a worker can unpickle without us. Requests stay behind."""
     vars(scheduled)[_NOTE] = (
         note.number,
         note.batch and note.batch[:-1],

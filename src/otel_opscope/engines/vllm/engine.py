@@ -1,5 +1,7 @@
-"""Watches a scheduler, which alone knows the requests and the tokens that their callers get.
+"""Watches vLLM's scheduler, which alone knows the requests and the tokens that their callers get.
 
+A step is one scheduled batch. If the scheduler runs ahead, context lengths assume that the drafts
+in flight are accepted.
 `_schedule` and `_update` run in every step with cold caches, so their common path is kept short.
 """
 
@@ -8,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from otel_opscope.data.rows import SCHEDULING
-from otel_opscope.engines.interface import Host, add_upkeep, fault, host_now, is_enabled, now
-from otel_opscope.engines.scheduler import REPORT_EVERY_NS, Batch, Flight, Row
+from otel_opscope.engines.interface import add_upkeep, fault, host_now, is_enabled, now
+from otel_opscope.engines.scheduler import Batch, Flight, Row, Watcher
 from otel_opscope.engines.vllm.batches import Note, Tokens, cached_lengths, features, pin_note
 from otel_opscope.engines.vllm.ranks import model_name
 from otel_opscope.engines.vllm.requests import Requests
@@ -19,19 +21,19 @@ _UNKNOWN = Batch("forward")
 _NO_DRAFTS: tuple[int | None, int | None] = None, None
 
 
-class SchedulerWatcher:
+class SchedulerWatcher(Watcher):
+    _requests: Requests
+
     def __init__(self, scheduler: Any, config: Any, worker: Worker | None, is_alone: bool) -> None:
         """`worker` is None if it is in another process, or, with `is_alone`, if none is timed."""
-        self._scheduler, self._worker, self._host = scheduler, worker, Host("vllm")
+        super().__init__(features, model_name(config), worker.flight if worker else Flight())
+        self._scheduler, self._worker, self._is_alone = scheduler, worker, is_alone
         self._schedule_theirs = scheduler.schedule
         self._update_theirs = scheduler.update_from_output
-        self._model, self._is_alone = self._host.model(model_name(config)), is_alone
         self._pools = config.model_config.runner_type == "pooling"
-        self._requests = Requests(self._model)
-        self._flight = worker.flight if worker else Flight()
+        self._requests, self._number = Requests(self._counted), 0
         if worker:
             worker.ends_own_steps = False
-        self._number = self._report_at_ns = self._preempted = 0
         self._untold: list[Tokens] = []
         # On the instance, since the operator may have chosen a scheduler class of their own.
         self._host.replace(scheduler, "schedule", self._schedule)
@@ -39,7 +41,7 @@ class SchedulerWatcher:
         for name, notice in (
             ("add_request", self._added),
             ("finish_requests", self._finished),
-            ("shutdown", self._stopped),
+            ("shutdown", lambda *_, **__: self._stop(self._number)),
         ):
             with features.trying("requests"):
                 self._host.wrap(scheduler, name, partial(self._followed_by, notice))
@@ -92,11 +94,11 @@ class SchedulerWatcher:
             yield id, cached, lengths[id], cached < length
 
     def _send(self, scheduled: Any, number: int, batch: Batch | None) -> None:
-        """The worker counts the step. Here it divides its requests' time."""
+        """Tells a worker apart of a batch. It counts the step; ours divides its requests' time."""
         pin_note(scheduled, Note(number, batch, self._untold))
         self._untold = []
         if batch and is_enabled():
-            step = batch.begin(self._model)
+            step = batch.begin(self._counted)
             step.is_counted_elsewhere = not self._is_alone
             step.set_aside()
             self._flight.add(number, step)
@@ -119,14 +121,17 @@ class SchedulerWatcher:
             if pinned := scheduler_output._opscope_batch:
                 number, input_tokens, choosing_ns = pinned
                 if step := self._flight.land(number, called_ns):
-                    self._model.add_phase(SCHEDULING, step.kind, choosing_ns + spent_ns)
+                    self._counted.add_phase(SCHEDULING, step.kind, choosing_ns + spent_ns)
                     step.end(
                         *(None, None, input_tokens, written),
                         accepted_drafts=drafts[0],
                         rejected_drafts=drafts[1],
                     )
-                if not self._worker and written is not None and input_tokens is not None:
-                    self._untold.append(Tokens(number, input_tokens, written, *drafts))
+                # A count that has been given up adds nothing, and must not take the other with it.
+                if not self._worker and (
+                    written is not None or "output_tokens" in features.given_up
+                ):
+                    self._untold.append(Tokens(number, input_tokens or 0, written or 0, *drafts))
             if finished or called_ns > self._report_at_ns:
                 for request_id in finished:
                     self._requests.settle(request_id)
@@ -137,7 +142,7 @@ class SchedulerWatcher:
         return by_client
 
     def _drafts(self, scheduled: Any, model_runner_output: Any) -> tuple[int, int]:
-        """Accepted and rejected. The scheduler is about to cut the samples at a stop token."""
+        """Counts accepted and rejected drafts, before the scheduler cuts them at a stop token."""
         output, proposed = model_runner_output, scheduled.scheduled_spec_decode_tokens
         # A scheduler that runs ahead leaves room for drafts which the drafter may not fill.
         drafted = getattr(output, "num_drafted_tokens_per_req", None)
@@ -172,17 +177,6 @@ class SchedulerWatcher:
             self._requests.abandon_sample(request_id)
         self._report()
 
-    def _stopped(self, *_: object, **__: object) -> None:
-        self._flight.answered(self._number, now())
-        self._requests.end_all()
-        self._model.unload()
-        self._host.undo()
-
-    def _report(self) -> None:
-        self._report_at_ns, preempted, self._preempted = now() + REPORT_EVERY_NS, self._preempted, 0
-        with features.trying("load"):
-            running, waiting = self._scheduler.get_request_counts()
-            used = self._scheduler.get_kv_cache_usage()
-            self._model.load(
-                active=running + waiting, waiting=waiting, cache_used=used, preempted=preempted
-            )
+    def _read_load(self) -> tuple[int, int, float]:
+        running, waiting = self._scheduler.get_request_counts()
+        return running + waiting, waiting, self._scheduler.get_kv_cache_usage()

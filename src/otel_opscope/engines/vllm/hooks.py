@@ -18,6 +18,8 @@ from otel_opscope.engines.vllm.worker import Worker
 Method = Callable[..., Any]
 _OURS = "_opscope"
 _hooked: set[str] = set()
+SCHEDULER_METHODS = "schedule, update_from_output, add_request, finish_requests, shutdown"
+"""What `SchedulerWatcher` patches on a running scheduler, for `opscope doctor` to list."""
 
 
 def install(host: Host, module: str) -> None:

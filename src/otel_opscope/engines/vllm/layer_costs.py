@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from otel_opscope.engines.torch.eager.operands import Operands, like, weights
 from otel_opscope.engines.torch.served import layers
-from otel_opscope.engines.torch.served.layers import adapter_size, batch, shape_of
+from otel_opscope.engines.torch.served.adapters import Adapters, size_of
+from otel_opscope.engines.torch.served.layers import batch, shape_of
 from otel_opscope.ops.operand import Operand
 
 sees_images_whole: WeakSet[nn.Module] = WeakSet()
@@ -18,12 +19,12 @@ sees_images_whole: WeakSet[nn.Module] = WeakSet()
 
 
 def attention(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
-    """It includes writing the new keys and values to the cache."""
+    """Attention as Python calls it, which also writes the new keys and values to the cache."""
     return _attention(layer, inputs[0], writes=layer.kv_sharing_target_layer_name is None)
 
 
 def attention_alone(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
-    """In compiled code, most back ends write to the cache in an op of its own."""
+    """Attention in compiled code, where most back ends write to the cache in an op of its own."""
     writes = layer.attn_backend.forward_includes_kv_cache_update
     return attention(layer, inputs, outputs) if writes else _attention(layer, inputs[0], writes)
 
@@ -47,7 +48,7 @@ def latent_attention(layer: nn.Module, inputs: list[Tensor], outputs: list[Tenso
 def eager_latent_attention(
     layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]
 ) -> Operands:
-    """For a prompt it calls the projection that expands the latent, which is then its own brick."""
+    """Leaves out the projection that expands a prompt's latent, which is then its own brick."""
     found, lengths = latent_attention(layer, inputs, outputs), batch.get()
     return {**found, "weight": None} if found and lengths and lengths.rows > len(lengths) else found
 
@@ -86,7 +87,7 @@ def _cache(layer: nn.Module, given: Tensor) -> Operand | None:
 
 
 def experts(runner: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
-    """With its router and shared experts."""
+    """A mixture of experts, with the router and shared experts that it holds."""
     config = runner.moe_config
     if not outputs and (runner.routed_input_transform or runner.routed_output_transform):
         return None  # the custom op leaves these out
@@ -107,16 +108,24 @@ def experts(runner: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> O
     }
 
 
-def adapters_in(runner: Any, scheduled: Any, layer: nn.Module) -> Iterator[tuple[int, int]]:
-    """At each adapter's own rank, not the greatest, to which vLLM pads it."""
-    manager, asked, rows = runner.get_model().lora_manager, runner.lora_state, Counter[int]()
-    for id, new in scheduled.num_scheduled_tokens.items():
-        if request := asked.lora_requests.get(id):
-            rows[request.lora_int_id] += new
-    for id, count in rows.items():
-        name = next(name for name, each in manager.modules.items() if each is layer)
-        if held := manager.get_adapter(id).get_lora(name):
+class RunnersAdapters(Adapters):
+    def rows_in(self, scheduled: Any) -> Iterator[tuple[Any, int]]:
+        asked, rows = self.runner.lora_state.lora_requests, Counter[int]()
+        for id, new in scheduled.num_scheduled_tokens.items() if asked else ():
+            if request := asked.get(id):
+                rows[request.lora_int_id] += new
+        for id, count in rows.items():
+            # `get_adapter` would change which one vLLM evicts next.
+            yield self.runner.get_model().lora_manager._registered_adapters.peek(id), count
+
+    def measure(self, adapter: Any) -> Iterator[tuple[nn.Module, int | None]]:
+        manager = self.runner.get_model().lora_manager
+        for name, layer in manager.modules.items():
+            if not (held := manager._get_lora_layer_weights(adapter, name)):
+                continue
+            if not hasattr(layer.base_layer, "output_size"):
+                yield layer, None
+                continue
             parts = held.lora_a if isinstance(held.lora_a, list) else repeat(held.lora_a)
             slices = zip(parts, layer.lora_a_stacked, layer.lora_b_stacked, strict=False)
-            sizes = (adapter_size(len(part), a, b) for part, a, b in slices if part is not None)
-            yield count, sum(sizes)
+            yield layer, sum(size_of(len(part), a, b) for part, a, b in slices if part is not None)

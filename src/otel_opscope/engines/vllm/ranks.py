@@ -7,7 +7,10 @@ from otel_opscope.engines.interface import chosen_name
 
 
 def records(config: Any, rank: int) -> bool:
-    """Only the one that answers the scheduler: the first of the last pipeline stage."""
+    """True for the worker that answers the scheduler: the first of the last pipeline stage.
+
+    Times and floors are therefore those of its shards. Data-parallel engines add up.
+    """
     parallel = config.parallel_config
     stage: int = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
     ranks: int = stage * parallel.pipeline_parallel_size

@@ -1,14 +1,17 @@
-"""Callers' requests. To the scheduler each sample of a prompt is a request; to us, a sequence."""
+"""Counts callers' requests. To vLLM each sample of a prompt is a request; to us, a sequence.
 
-import time
+Stop strings are found by the front end, so the tokens that the engine writes before it hears of one
+are counted too. Beam search reaches the engine as many requests of one token.
+"""
+
 from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
-from otel_opscope.engines.interface import Model, Request, now
-from otel_opscope.engines.scheduler import Scheduler, Sequence
-from otel_opscope.engines.vllm.arrivals import Arrival, take_label
+from otel_opscope.engines.interface import Model, now
+from otel_opscope.engines.scheduler import Scheduler, Sequence, open_queued_request
+from otel_opscope.engines.vllm.arrivals import take_label
 from otel_opscope.engines.vllm.batches import features
 
 # vLLM's own name for the failure, of which it gives no type.
@@ -33,12 +36,12 @@ class Requests(Scheduler):
         self._model = model
         self._theirs: dict[str, Any] = {}
         self.prefill_lengths: dict[str, int] = {}
-        """Of those in prefill. After a preemption, their own output has to be read again."""
+        """The lengths of those in prefill. After a preemption, their output is read again too."""
         self._unreported: dict[str, int] = {}
         """Of those that have written their first tokens, how many they have written since."""
         self._steady: list[str] = []
         self._steady_steps = 0
-        """The steps in a row that have given just those one token each, counted as one."""
+        """How many steps in a row gave each of `_steady` one token. They are added later."""
         self._streamed: set[str] = set()
         """Those whose prompts come in parts. vLLM keeps no totals for them."""
 
@@ -50,14 +53,15 @@ class Requests(Scheduler):
             return
         index, family = _sample_of(id) if arrival.samples else ("0", None)
         unread = theirs.num_prompt_tokens if index == "0" else 0
-        opening = partial(self._open_request, theirs, arrival)
+        about = theirs.pooling_params is None, theirs.arrival_time, arrival.parent
+        opening = partial(open_queued_request, self._model, *about, arrival.response_id)
         self.admit(id, unread, opening, family=family, family_size=arrival.samples or 1)
         self._theirs[id] = theirs
         if theirs.resumable:
             self._streamed.add(id)
 
     def take_outputs(self, by_client: Any, at_ns: int) -> tuple[int | None, list[str]]:
-        """How many tokens go out, and who has finished. None is a rejected draft or past a stop."""
+        """How many tokens go out, and who has finished. Rejected drafts are not among them."""
         outputs = [*chain.from_iterable(map(_outputs_of, by_client.values()))]
         ids, counts = [*map(_id_of, outputs)], [*map(len, map(_tokens_of, outputs))]
         finished: list[str] = []
@@ -100,7 +104,9 @@ class Requests(Scheduler):
             self._end_steady()
             if written := self._unreported.pop(id, 0):
                 self.wrote(id, written, now())
-            status = theirs.status.name
+            status = ""
+            with features.trying("finish_reasons"):
+                status = theirs.status.name
             if status in _COMPLETE and id not in self._streamed:
                 self._check(self.sequences[id], theirs)
             self._streamed.discard(id)
@@ -123,16 +129,6 @@ class Requests(Scheduler):
 
     def abandon_sample(self, id: str) -> None:
         self.abandon(_sample_of(id)[1])
-
-    def _open_request(self, theirs: Any, arrival: Arrival) -> Request:
-        operation = "text_completion" if theirs.pooling_params is None else "embeddings"
-        # It began in the front end, with which we share only the wall clock.
-        age_ns = max(0, round((time.time() - theirs.arrival_time) * 1e9))
-        request = self._model.request(
-            operation, parent=arrival.parent, start_ns=now() - age_ns, waiting=True
-        )
-        request.response_id = arrival.response_id
-        return request
 
 
 def _sample_of(request_id: str) -> tuple[str, str]:

@@ -24,13 +24,15 @@ if TYPE_CHECKING:
 
 
 class Worker:
+    """The steps of the one worker that records, whether its engine is in this process or not."""
+
     def __init__(self, name: str) -> None:
         self._counted = Host.model(name)
         self.flight = Flight()
         self.ends_own_steps = True
         """An engine in this process ends them instead, once it knows their tokens."""
         self.next_batch: tuple[int, Batch] | None = None
-        """From such an engine, with its number."""
+        """The batch that such an engine has just scheduled, with its number."""
         self._untold: dict[int, Step] = {}
         """Steps whose tokens an engine in another process has yet to tell us."""
         self._model: WorkersModel | None = None
@@ -56,6 +58,13 @@ class Worker:
         except BaseException as error:
             self._failed(error)
             raise
+        if self._issuing and self._model:  # only now has the runner loaded the batch's adapters
+            since_ns = host_now()
+            try:
+                self._model.charge_batch(self._issuing, scheduled)
+            except Exception as error:
+                features.failed("step_cost", error)
+            add_upkeep(since_ns)
         if result is not None:
             self._await(result)
         elif self._issuing:  # `sample_tokens` comes next, perhaps after an older step's result
@@ -92,20 +101,8 @@ class Worker:
             if len(self._untold) > MAX_IN_FLIGHT:
                 del self._untold[next(iter(self._untold))]
                 drop("tokens", "never_told")
-        if model := self._model:
-            try:
-                if (
-                    batch.kind == "decode"
-                    and batch.sequences == scheduled.total_num_scheduled_tokens
-                ):
-                    cached = scheduled.scheduled_cached_reqs.num_computed_tokens
-                    model.charge_decode(step, cached, batch.context_tokens or 0)
-                elif "step_cost" not in features.given_up:
-                    model.charge_batch(step, scheduled)
-            except Exception as error:
-                features.failed("step_cost", error)
-            if not model.passes_over(step):
-                self._pass = model.begin(step, scheduled)
+        if (model := self._model) and not model.passes_over(step):
+            self._pass = model.begin(step, scheduled)
 
     def _hear(self, scheduled: Any) -> tuple[int, Batch] | None:
         """Reads the note of an engine in another process."""
@@ -149,7 +146,7 @@ class Worker:
 
 
 def _when_fetched(pending: Any, flight: Flight, batch: int) -> None:
-    """vLLM waits for the device in `get_output`, so we never have to."""
+    """Ends a step when vLLM has waited for the device in `get_output`, so we never have to."""
     # Weak, or a cycle would keep the output's device memory until the next collection.
     get_output = weakref.WeakMethod(pending.get_output)
 

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -26,12 +26,20 @@ def is_requested() -> bool:
     return is_set(ATTACH_VARIABLE)
 
 
-def is_first_call_by(server: str) -> bool:
-    """Whether a server's plugin has work to do. It may be called again, and unasked."""
-    if server in _plugged_in or not (is_requested() and ledger.enabled):
-        return False
-    _plugged_in.add(server)
-    return True
+def plug_in(server: str, killer: str, watch_shutdown: Callable[[Host, str], None]) -> None:
+    """Attaches to a server that has called our plugin, as it may do again, and unasked.
+
+    `watch_shutdown` is called once the module `killer`, which ends its processes, is imported.
+    """
+    with guarded:
+        if server in _plugged_in or not (is_requested() and ledger.enabled):
+            return
+        _plugged_in.add(server)
+        hooks = importlib.import_module(f"otel_opscope.engines.{server}.hooks")
+        if hooks.fits(sys.modules.get(server)):
+            installers = dict.fromkeys(hooks.TRIGGERS, hooks.install)
+            _leave_models_to(server, {**installers, killer: watch_shutdown})
+        activate()
 
 
 def before_killing(pids: list[int]) -> None:
@@ -74,16 +82,14 @@ def deactivate() -> None:
         discovery.forget_found()
 
 
-def leave_models_to(
-    server: str, triggers: Iterable[str], install: Callable[[Host, str], None]
-) -> None:
+def _leave_models_to(server: str, installers: dict[str, Callable[[Host, str], None]]) -> None:
     """Stops finding models, since a server's own engine will instrument them.
 
-    `install` is called for each of the `triggers`, once that module has been imported.
+    Each of the `installers` is called once the module that is its key has been imported.
     """
     host, hooks = _servers.setdefault(server, Host(server)), ImportHooks()
     host.on_undo(hooks.clear)
-    for module in triggers:
+    for module, install in installers.items():
         hooks.after(module, partial(install, host, module))
     with guarded:
         _stop_finding()

@@ -1,4 +1,7 @@
-"""SGLang's plugin. SGLang calls it in each of its processes, asked or not."""
+"""SGLang's plugin. SGLang calls it in each of its processes, asked or not.
+
+It does nothing unless `OPSCOPE_ATTACH` is set, and a `SGLANG_PLUGINS` list must name `opscope`.
+"""
 
 import os
 import sys
@@ -11,21 +14,11 @@ from otel_opscope.runtime.attach import activation
 
 
 def register() -> None:
-    with guarded:
-        if not activation.is_first_call_by("sglang"):
-            return
-        from otel_opscope.engines.sglang import hooks
-        from otel_opscope.engines.sglang.arrivals import features
-
-        features.name_release(sglang := sys.modules.get("sglang"))
-        if hooks.fits(sglang):
-            activation.leave_models_to("sglang", hooks.TRIGGERS, hooks.install)
-            activation.leave_models_to("sglang", ["psutil"], _watch_shutdown)
-        activation.activate()
+    activation.plug_in("sglang", "psutil", _watch_shutdown)
 
 
 def _watch_shutdown(host: Host, module: str) -> None:
-    """After SIGTERM, SGLang lets its schedulers exit. After Ctrl-C or a crash, it kills them."""
+    """Collects a scheduler's last numbers before SGLang kills it, after Ctrl-C or a crash."""
 
     def kill(original: Callable[[Any], None], process: Any) -> None:
         if process.pid != os.getpid():

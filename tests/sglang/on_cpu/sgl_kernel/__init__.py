@@ -1,11 +1,13 @@
 """Stands in for SGLang's compiled kernels, which it imports on a CPU even where it calls none.
 
-Only speculative decoding calls any. Those here take drafts that are a chain, and not a tree.
+Only compiled code and speculative decoding call any. These take drafts as a chain, and not a tree.
 """
 
 from functools import partial
 
 import torch
+
+from sgl_kernel import attention  # noqa: F401
 
 # SGLang's LoRA code pins memory, which takes a GPU's driver.
 torch.Tensor.pin_memory = lambda tensor: tensor

@@ -39,9 +39,9 @@ _BY_PATH = [(brick, re.compile(rf"(^|\.)({ending})$")) for brick, ending in _PRO
 
 
 class Lengths:
-    """Each sequence's cached and new tokens."""
+    """A batch as its layers' costs need it: each sequence's cached and new tokens."""
 
-    adapters_in: Callable[[nn.Module], Iterable[tuple[int, int]]] | None = None
+    adapters_in: Callable[[nn.Module], Iterable[tuple[int, int | None]]] | None = None
     """For a layer, each adapter in the batch: its rows, and its elements on this rank."""
 
     def __init__(self, sequences: list[tuple[int, int]]) -> None:
@@ -65,14 +65,14 @@ class Lengths:
 
 
 batch: ContextVar[Lengths | None] = ContextVar("opscope_served_batch", default=None)
-"""Set during a detailed step. While a graph is captured, the batch is not yet known."""
+"""The batch of the detailed step. While a graph is captured, it is not yet known."""
 _paths: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 _heads: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Library:
-    """One server's layers."""
+    """Gives each of one server's layers its role: its brick, and how its operands are found."""
 
     features: Features
     package: str
@@ -112,27 +112,24 @@ class Library:
 
 
 def _adapted(base: Role) -> Role:
-    """One call does the work of the base layer and of the batch's adapters."""
+    """The role of a LoRA layer, which does its base layer's work and its adapters' in one call."""
     if base.read is linear:
         return as_op("opscope::adapted_linear", _adapted_linear, by_shapes=False).named(base.brick)
     return replace(base, read=base.read and partial(_of_base_layer, base.read), custom_ops=())
 
 
 def _of_base_layer(read: Reader, layer: nn.Module, *tensors: list[Tensor]) -> Operands:
-    return read(layer.base_layer, *tensors)
+    """We have no formula for an adapter of any layer but a linear one."""
+    lengths = batch.get()
+    is_adapted = lengths and lengths.adapters_in and any(lengths.adapters_in(layer))
+    return None if is_adapted else read(layer.base_layer, *tensors)
 
 
 def _adapted_linear(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
     if (lengths := batch.get()) is None or lengths.adapters_in is None:
         return None
-    adapters = [(rows, like(outputs[0], size)) for rows, size in lengths.adapters_in(layer)]
+    adapters = [(rows, like(outputs[0], n)) for rows, n in lengths.adapters_in(layer) if n]
     return {**linear(layer.base_layer, inputs, outputs), "adapters": adapters}
-
-
-def adapter_size(rank: int, first: Tensor, second: Tensor) -> int:
-    """Its elements, given the server's padded slots for its factors, which may be shards."""
-    padded = first.shape[-2] * first.shape[-1] + second.shape[-2] * second.shape[-1]
-    return int(padded * rank // second.shape[-1])
 
 
 def path_of(layer: nn.Module | None) -> str:
@@ -140,13 +137,13 @@ def path_of(layer: nn.Module | None) -> str:
 
 
 def is_only_inside(part: nn.Module, whole: nn.Module) -> bool:
-    """A part that its whole's parent holds too is a brick of its own."""
+    """False for a part that a layer outside `whole` holds too, and so is a brick of its own."""
     starts = tuple(f"{path}." for path in _paths.get(whole, ()))
     return all(path.startswith(starts) for path in _paths.get(part, ()))
 
 
 def note_places(model: nn.Module) -> None:
-    """Not every layer knows its path. A logits processor is handed a head that is never called."""
+    """Notes each layer's paths, and the head whose weights each logits processor multiplies by."""
     for path, module in model.named_modules(remove_duplicate=False):
         _paths.setdefault(module, []).append(path.removesuffix(".base_layer"))
         processor, head = map(module._modules.get, ("logits_processor", "lm_head"))
@@ -175,7 +172,7 @@ def linear(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> dic
 
 
 def logits(processor: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
-    """SGLang's is given all positions, and picks the rows itself."""
+    """The head's product. Its rows are the output's, since SGLang passes in all positions."""
     head = head_of(processor)
     if head is None or getattr(processor, "logits_as_input", False) or not outputs:
         return None
@@ -227,9 +224,10 @@ def unmasked(found: Operands) -> Operands:
 def routed(
     source: Tensor, holder: nn.Module, local: int, among: int, chosen: int, elements: int
 ) -> Operands:
-    """`holder` has `local` experts of so many `elements`. Each row chooses from `among` them all.
+    """Routed experts: `holder` has `local` of them, and each row picks `chosen` of `among`.
 
-    Which were chosen is known only to the device, so we take the routing to be even.
+    Each has so many `elements`. Only the device knows which were picked, so we take the routing to
+    be even. That makes bytes an estimate, and FLOPs too where ranks share out the experts.
     """
     stacks = [each for each in holder.parameters() if each.dim() > 1 and len(each) == local]
     if not stacks or not all(map(Tensor.numel, stacks)):  # a kernel has taken them

@@ -1,4 +1,8 @@
-"""Works out a served model's cost from its layers, so that it holds in compiled code and graphs."""
+"""Works out a served model's cost from its layers, so that it holds in compiled code and graphs.
+
+It covers products, attention, embeddings and norms. Experts' bytes are the fewest that a step could
+read. A model with other heavy layers, such as recurrent ones, gets no cost rather than a part.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -27,17 +31,21 @@ _MANY_ROWS = 1024
 
 
 class ServedCosts(CostLearner):
-    """A server tells us each batch's lengths, so detailed steps have nothing to teach."""
+    """A served model's costs. The server gives each batch's lengths, so they are learnt once."""
 
     is_causal, has_experts = True, False
 
     def refresh(self, plan: Plan | None, *, is_held: bool) -> None:
         pass
 
-    def learn(self, model: nn.Module, library: Library, dtype: torch.dtype) -> None:
-        """`dtype` is that of the activations."""
+    def learn(
+        self, model: nn.Module, library: Library, dtype: torch.dtype, has_draft_model: bool
+    ) -> None:
+        """`dtype` is that of the activations. A draft model runs in each step, for unknown work."""
         self.learnt_for, survey = library, _Survey(library, dtype)
         survey.add_model(model)
+        if has_draft_model:
+            survey.gaps.add("DraftModel")
         self.is_causal, self.has_experts = survey.is_causal, survey.has_experts
         self.no_formula = frozenset(survey.gaps)
         if survey.gaps:
@@ -51,6 +59,8 @@ class ServedCosts(CostLearner):
 
 
 class _Survey:
+    """Adds up the costs of a model's layers, and names in `gaps` those that have no formula."""
+
     def __init__(self, library: Library, dtype: torch.dtype) -> None:
         self._library, self._dtype = library, dtype
         self.cost, self.window, self.is_causal, self.has_experts = LinearCost(), 0, True, False
@@ -58,7 +68,7 @@ class _Survey:
         self.dtypes: set[str] = {describe(dtype)}
 
     def add_model(self, model: nn.Module) -> None:
-        """What is beside the stack of blocks, such as a vision tower, need not run in a step."""
+        """Adds the blocks, embedding and head. The rest, such as a vision tower, need not run."""
         lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
         stack = next((each for each in lists if any(map(self._attends, each.modules()))), None)
         if stack is None:
@@ -112,7 +122,7 @@ class _Survey:
         self.dtypes.update(filter(None, map(narrow_dtype, layer.modules())))
 
     def _add_attention(self, ways: list[tuple[nn.Module, Role]]) -> None:
-        """A layer may have several ways to attend, of which a step takes one."""
+        """Adds the cheapest of a layer's ways to attend, since a step takes only one."""
         terms = []
         for layer, role in ways:
             one, two = (self._cost_of(layer, role, rows, 1, 1) for rows in (1, 2))
@@ -134,7 +144,7 @@ class _Survey:
         self.cost.add(f"{prefix}keys", 0, each_key)
 
     def _cost_of(self, layer: nn.Module, role: Role, rows: int, k: int, n: int) -> object:
-        """By the formula that its brick has, on tensors with shapes and no values."""
+        """A layer's cost by the formula of its brick, on tensors with shapes and no values."""
         empty = partial(torch.empty, device="meta", dtype=self._dtype)
         source = empty(rows, dtype=torch.int64) if role.op == _EMBEDDING else empty(rows, k)
         cost = call_cost(role)
@@ -157,7 +167,7 @@ class _Survey:
         return (weights[0].numel(), weights[0].numel()) if weights else None
 
     def _layers(self, module: nn.Module) -> Iterator[tuple[nn.Module, Role]]:
-        """An adapter need not run, so only its base layer is among them."""
+        """The layers that are ops. Of a LoRA layer, only its base: `Adapters` has the rest."""
         for layer in module.modules():
             if (role := layer_role(layer)) and role.op and "base_layer" not in layer._modules:
                 yield layer, role
