@@ -1,6 +1,9 @@
-"""What we cost MiniLM on ONNX Runtime, and how true its bricks are. Then ResNet-50 and SmolLM2.
+"""Our overhead for MiniLM on ONNX Runtime, and how true its bricks are. Then ResNet and SmolLM2.
 
 Each of MiniLM's batches has two rows, one of them padded, and is the shortest that takes 4 ms.
+Whole requests cannot resolve 1%, so runs are interleaved in one process, under `opscope run`, while
+it exports and is scraped. The processor time of our other threads and of the launcher is then
+added, as if they had to take it from the runs.
 """
 
 import argparse
@@ -17,28 +20,33 @@ import time
 import timeit
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
 import numpy
+import onnx.parser
 import onnxruntime
 from huggingface_hub import hf_hub_download
 
 import otel_opscope as opscope
 from benchmarks.exporting import SCRAPE_SECONDS, exporting, free_port
 from benchmarks.pairing import Ratio, difference, in_turns, judged, ratio
+from benchmarks.servers import launcher
 from otel_opscope.core.ledger import ledger
+from otel_opscope.core.patches import held_patches
+from otel_opscope.engines.interface import host_now, now
+from otel_opscope.engines.onnxruntime import bridge
 from otel_opscope.testing import capture
 
 Feed = dict[str, numpy.ndarray]
 FILES = {"float": "onnx/model.onnx", "int8": "onnx/model_quantized.onnx"}
 NATIVE = onnxruntime.capi._pybind_state.InferenceSession
-BARE_RUN = vars(NATIVE)["run"]
-SHORTEST_SECONDS, RUNS_A_TURN, WARM_UP_SECONDS = 0.004, 4, 9
+SHORTEST_SECONDS, RUNS_A_TURN, WARM_UP_SECONDS, LOGGED_SESSIONS = 0.004, 4, 9, 20
 PEAKS = {"peak_flops_per_second": 1e11, "peak_bytes_per_second": 1e10}  # any will do
 # The peer's categories come from MiniLM's node names, which ours do not.
 CATEGORIES = (
@@ -49,16 +57,26 @@ CATEGORIES = (
     ("Attention", ""),
 )
 _SCRAPE = "import sys; from benchmarks.exporting import scrape; scrape(int(sys.argv[1]))"
+_TAKE_TURNS = "from benchmarks.onnx_runtime import take_turns; take_turns"
+
+
+class Turn(NamedTuple):
+    seconds: float
+    upkeep: float
+    """What our own clock says that we took of those."""
+    has_rare_work: bool
+    """Such as a detailed step."""
 
 
 def minilm(kind: str) -> str:
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", FILES[kind])
 
 
-def load(path: str, threads: int = 1, **settings: Any) -> Any:
+def load(path: str | bytes, threads: int = 1, spins: bool = True, **settings: Any) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # in another's turn
+    if not spins:  # between its runs, which would slow another session's
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     for name, value in settings.items():
         setattr(options, name, value)
     return onnxruntime.InferenceSession(path, options)
@@ -73,70 +91,136 @@ def shortest_length(session: Any) -> int:
     def seconds(length: int) -> float:
         return min(timeit.repeat(partial(session.run, None, text(length, 1)), number=1, repeat=25))
 
-    return next(each for each in itertools.count(4, 2) if seconds(each) >= SHORTEST_SECONDS)
+    lengths = itertools.count(4, 2)  # each is tried for a while, since the machine has slow spells
+    return next(x for x in lengths if all(seconds(x) >= SHORTEST_SECONDS for _ in range(8)))
 
 
 def within(value: float, low: float, high: float) -> str:
     return "met" if low <= value <= high else "MISSED"
 
 
-def cost(kind: str, threads: int, seconds: float) -> None:
-    """With one thread, the arms share a session. A pool is changed for good, so they cannot."""
-    arms, port = ("bare", "control", "ours"), free_port()
-    if threads == 1:
-        sessions = dict.fromkeys(arms, (load(minilm(kind)),))
-    else:
-        sessions = {arm: tuple(load(minilm(kind), threads) for _ in range(4)) for arm in arms}
-    length = shortest_length(sessions["bare"][0])
-    feeds = [text(length, each) for each in range(1, length + 1)]
-    work = {arm: zip(itertools.cycle(feeds), _in_turn(sessions[arm])) for arm in arms}
-    clock = time.thread_time if threads == 1 else time.perf_counter
-    opscope.reset()
-    opscope.start(port=port, push_metrics=False, **PEAKS)
-    for session in sessions["ours"]:
-        opscope.instrument(session)
-    ours, spent, scrapers = vars(NATIVE)["run"], Counter[str](), list[Any]()
+def take_turns(kind: str, threads: int, length: int, seconds: float, port: int) -> None:
+    """Runs under `opscope run`, and prints its times. The arms share one session.
 
-    def turn(arm: str) -> float:
-        NATIVE.run = ours if arm == "ours" else BARE_RUN
-        runs, start = list(itertools.islice(work[arm], RUNS_A_TURN)), clock()
-        for feed, session in runs:
-            session.run(None, feed)
+    Each run has a new context, as it has in a server's threads.
+    """
+    session, feeds = load(minilm(kind), threads), [text(length, 1 + x) for x in range(length)]
+    work = {arm: itertools.cycle(feeds) for arm in ("bare", "control", "ours")}
+    (patch,) = (each for each in held_patches() if str(each).endswith(".InferenceSession.run"))
+    clock = time.thread_time if threads == 1 else time.perf_counter
+    spent, scrapers = Counter[str](), list[Any]()
+
+    def turn(arm: str) -> Any:
+        NATIVE.run = patch.replacement if arm == "ours" else patch._original
+        given = list(itertools.islice(work[arm], RUNS_A_TURN))
+        detail_ns, upkeep_ns, start = ledger.overhead_ns, now() - host_now(), clock()
+        for feed in given:
+            copy_context().run(session.run, None, feed)
         spent[arm] += (taken := clock() - start)
+        upkeep = (now() - host_now() - upkeep_ns) / 1e9
+        found = Turn(taken, upkeep, arm == "ours" and ledger.overhead_ns > detail_ns)
         if spent["ours"] > SCRAPE_SECONDS * (len(scrapers) + 0.5):
             scrapers.append(subprocess.Popen([sys.executable, "-c", _SCRAPE, str(port)]))
             scrapers[-1].wait()
-        return taken
+        return found
+
+    def others_seconds() -> float:  # the first term is Linux's clock of the launcher's time
+        return time.clock_gettime(~os.getppid() << 3 | 2) + _our_threads_seconds()
 
     in_turns({"ours": partial(turn, "ours")}, WARM_UP_SECONDS)
-    at_first, others = opscope.snapshot().overhead_ns, _our_threads_seconds()
-    # Our threads work by the wall clock, so their share is taken while our arm runs alone.
-    alone = in_turns({"ours": partial(turn, "ours")}, SCRAPE_SECONDS)
-    share = (_our_threads_seconds() - others) / sum(alone["ours"])
-    before = opscope.snapshot().overhead_ns
-    times = in_turns({arm: partial(turn, arm) for arm in arms}, seconds)
-    profile = opscope.snapshot()
-    NATIVE.run = ours
-    for session in sessions["ours"]:
-        opscope.uninstrument(session)
-    opscope.shutdown()
-    bare = [(a + b) / 2 for a, b in zip(times["bare"], times["control"], strict=True)]
-    found = Ratio(*(each + share for each in ratio(times["ours"], bare)))
-    control = ratio(times["control"], times["bare"])
-    verdict = judged(found, 1.01) if control.low <= 1 <= control.high else "void: see the control"
-    run_ms, (row,) = statistics.median(bare) / RUNS_A_TURN * 1e3, profile.steps
-    print(f"MiniLM, {kind}, {threads} thread(s), runs of {run_ms:.1f} ms, exporting and scraped")
-    print(f"  ours / bare: {found:.4f}; target 1.01: {verdict}\n  control: {control:.4f}")
-    counted = (profile.overhead_ns - before) / 1e9 / sum(bare)
-    extra = difference(times["ours"], bare).value / RUNS_A_TURN
-    print(f"  a plain step adds {extra * 1e6:.0f} µs")
-    print(f"  by our overhead counter: {1 + counted:.4f}; our other threads: {share:.4f}")
-    print(f"  before that, {at_first / 1e6:.0f} ms in the first {WARM_UP_SECONDS} s")
-    print(f"  of {row.count:,} steps, {row.detailed} were detailed, {row.floored_steps:,} floored")
+    at_first_ns, others, start = opscope.snapshot().overhead_ns, others_seconds(), spent["ours"]
+    # Our threads and the launcher work by the wall clock, so their share is of our arm alone.
+    in_turns({"ours": partial(turn, "ours")}, SCRAPE_SECONDS)
+    share = (others_seconds() - others) / (spent["ours"] - start)
+    turns = in_turns({arm: partial(turn, arm) for arm in work}, seconds)
+    print(json.dumps([turns, share, at_first_ns]))
 
 
-def _in_turn(sessions: tuple[Any, ...]) -> Iterator[Any]:
-    return itertools.cycle([each for each in sessions for _ in range(RUNS_A_TURN)])
+def steadied(turns: list[Turn], bare: list[Turn]) -> list[float]:
+    """The turns' times, without the machine's stalls, which would drown a difference of 1%.
+
+    A stall falls on either arm, so each round's difference is clipped alike on both sides. Our own
+    rare work must stay: what we timed is not clipped, nor is a turn with a detailed step.
+    """
+    apart = [a.seconds - a.upkeep - b.seconds for a, b in zip(turns, bare, strict=True)]
+    middle = statistics.median(apart)
+    reach = 2 * statistics.median(abs(each - middle) for each in apart)
+    kept = (min(max(each, middle - reach), middle + reach) for each in apart)
+    rounds = zip(turns, bare, kept, strict=True)
+    return [a.seconds if a.has_rare_work else b.seconds + a.upkeep + each for a, b, each in rounds]
+
+
+def pools_log_seconds(session: Any, feed: Feed, threads: int, seconds: float) -> Ratio:
+    """What a plain run spends on the log that our first profile turns on in its pool.
+
+    It cannot be turned off, and two sessions differ by more than it takes. So we time an entry, in
+    a chain of tiny products before and after a profile, and count the entries of the model's run.
+    """
+    steps = "".join(f"x{at + 1} = MatMul(x{at}, x0)\n" for at in range(256))
+    graph = f"chain (float[64, 64] x0) => (float[64, 64] x256) {{ {steps} }}"
+    chain = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 17]> {graph}')
+    source, given = chain.SerializeToString(), {"x0": numpy.eye(64, dtype="float32")}
+    other, each_entry = load(source, threads, spins=False), []
+
+    def more_than_other(tried: Any) -> float:
+        arms = {each: partial(_last_of, 1, each, given) for each in (tried, other)}
+        times = in_turns(arms, seconds / LOGGED_SESSIONS / 2)
+        return difference(times[tried], times[other]).value
+
+    for _ in range(LOGGED_SESSIONS):
+        before = more_than_other(tried := load(source, threads, spins=False))
+        entries = _entries_logged(tried, given)
+        each_entry.append((more_than_other(tried) - before) / entries)
+    entries = _entries_logged(session, feed)
+    return Ratio(*(entries * each for each in difference(each_entry, [0] * LOGGED_SESSIONS)))
+
+
+def _entries_logged(session: Any, feed: Feed) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("earlier", "run"):  # the first has all that this thread had logged
+            session.run(None, feed, bridge.profiling_to(f"{folder}/{name}"))
+        events = json.loads(next(Path(folder).glob("run*")).read_text())
+    logs = (each["args"]["thread_scheduling_stats"] for each in events if each["cat"] == "Node")
+    return sum(len(each["main_thread"]["block_size"]) for each in logs)
+
+
+def overhead(kind: str, threads: int, seconds: float) -> None:
+    length, port = shortest_length(session := load(minilm(kind), threads, spins=False)), free_port()
+    log = Ratio(0, 0, 0)
+    if threads > 1:
+        log = pools_log_seconds(session, text(length, 1), threads, seconds / 8)
+    source = f"{_TAKE_TURNS}{kind, threads, length, seconds, port}"
+    peaks = {f"OPSCOPE_{name.upper()}": str(each) for name, each in PEAKS.items()}
+    with exporting():
+        command = [*launcher(str(port)), sys.executable, "-c", source]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | peaks)
+    if done.returncode:
+        sys.exit(done.stderr)
+    told, share, at_first_ns = json.loads(done.stdout.partition("\n")[0])
+    bare, control, ours = ([Turn(*each) for each in told[x]] for x in ("bare", "control", "ours"))
+    bare_times, control_times, our_times = (
+        [x.seconds for x in arm] for arm in (bare, control, ours)
+    )
+    both = _means(bare_times, control_times)
+    run_seconds = statistics.median(both) / RUNS_A_TURN
+    inside = ratio(_means(steadied(ours, bare), steadied(ours, control)), both)
+    found = Ratio(*(a + b / run_seconds + share for a, b in zip(inside, log, strict=True)))
+    noise = ratio(steadied(control, bare), bare_times)
+    verdict = judged(found, 1.01) if noise.low <= 1 <= noise.high else "void: see the control"
+    print(f"MiniLM, {kind}, {threads} thread(s), runs of {run_seconds * 1e3:.1f} ms")
+    print(f"  ours / bare: {found:.4f}; target 1.01: {verdict}\n  control: {noise:.4f}")
+    print(
+        f"  our threads and launcher: {share:.4f}; the pool's log: {log.value * 1e6:.0f} µs"
+    )
+    print(f"  the runs alone: {inside.value:.4f}; with the stalls: {ratio(our_times, both):.4f}")
+    extra = difference(our_times, bare_times).value / RUNS_A_TURN
+    rare = sum(each.has_rare_work for each in ours)
+    print(f"  a plain step adds {extra * 1e6:.0f} µs; {rare} of {len(ours):,} turns unclipped")
+    print(f"  before that, {at_first_ns / 1e6:.0f} ms in the first {WARM_UP_SECONDS} s")
+
+
+def _means(first: list[float], second: list[float]) -> list[float]:
+    return [(a + b) / 2 for a, b in zip(first, second, strict=True)]
 
 
 def _our_threads_seconds() -> float:
@@ -177,7 +261,7 @@ def against_their_profiler(kind: str, feed: Feed, ours: Counter[str], seconds: f
     with tempfile.TemporaryDirectory() as folder:
         profiled = load(minilm(kind), enable_profiling=True, profile_file_prefix=f"{folder}/peer")
         sessions = {"profiled": profiled, "plain": load(minilm(kind))}
-        runs = {name: partial(_thrice, each, feed) for name, each in sessions.items()}
+        runs = {name: partial(_last_of, 3, each, feed) for name, each in sessions.items()}
         plain = statistics.median(in_turns(runs, seconds)["plain"])
         events = json.loads(Path(profiled.end_profiling()).read_text())
     times: dict[str, list[float]] = {}
@@ -195,9 +279,9 @@ def against_their_profiler(kind: str, feed: Feed, ours: Counter[str], seconds: f
         print(f"    shares apart, {title}: {apart:.1f} points; target 3: {within(apart, 0, 3)}")
 
 
-def _thrice(session: Any, feed: Feed) -> float:
-    """The last one's time, when the other session's weights have left the caches."""
-    return timeit.repeat(partial(session.run, None, feed), number=1, repeat=3)[-1]
+def _last_of(runs: int, session: Any, feed: Feed) -> float:
+    """The last run's time. Earlier ones drive another session's weights out of the caches."""
+    return timeit.repeat(partial(session.run, None, feed), number=1, repeat=runs)[-1]
 
 
 def against_eager(session: Any, feed: Feed, model: Any, call: Callable[[], object]) -> None:
@@ -285,21 +369,21 @@ def of_smollm(seconds: float) -> None:
         against_eager(session, feed, model.inner, partial(model, *given))
 
 
-COSTS = {"float": ("float", 1), "int8": ("int8", 1), "pool": ("int8", 2)}
+OVERHEADS = {"float": ("float", 1, 60), "int8": ("int8", 1, 60), "pool": ("int8", 2, 80)}
 BRICKS = {"minilm": of_minilm, "resnet": of_resnet, "smollm": of_smollm}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join([*COSTS, *BRICKS])}")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join([*OVERHEADS, *BRICKS])}")
     parser.add_argument("--scale", type=float, default=1, help="of each part's time")
     options = parser.parse_args()
-    for part in options.parts or [*COSTS, *BRICKS]:
-        if part in COSTS:
-            with exporting():
-                cost(*COSTS[part], 90 * options.scale)
+    for part in options.parts or [*OVERHEADS, *BRICKS]:
+        if part in OVERHEADS:
+            kind, threads, seconds = OVERHEADS[part]
+            overhead(kind, threads, seconds * options.scale)
         else:
-            import torch  # only now, so that the costs are those of a process without it
+            import torch  # only now, since `take_turns` is to run without it
 
             torch.set_num_threads(1)
             with torch.no_grad():

@@ -225,6 +225,12 @@ def test_only_the_quickest_nodes_say_what_the_profiler_adds():
     assert profiler._profilers_ns(events) == pytest.approx(4000, abs=1)
 
 
+def test_the_report_gives_roofs_that_dtypes_share_once(live):
+    opscope.instrument(session(transformer())).run(None, text(3))
+    (line,) = (each for each in live.profile.report().splitlines() if each.startswith("Roofs"))
+    assert "float32: 100 GFLOP/s" in line
+
+
 def test_a_model_in_onnx_runtimes_own_format_has_bricks(live, tmp_path):
     path = str(tmp_path / "small.ort")
     basic = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC

@@ -122,7 +122,9 @@ def python_calls_of_ours(work):
 @needs_profiler
 @pytest.mark.skipif(recorder.NAME != "native", reason="the recorder itself is Python")
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize(("source", "feed"), [(transformer, text(5, 3)), (chain, {"x": random(3, 8)})])
+@pytest.mark.parametrize(
+    ("source", "feed"), [(transformer, text(5, 3)), (chain, {"x": random(3, 8)})]
+)
 def test_a_known_batch_makes_no_python_call(monkeypatch, threads, source, feed):
     monkeypatch.setattr("otel_opscope.engines.onnxruntime.runs.until_emptying_ns", lambda: 10**15)
     with capture(trace_every=10**6):

@@ -294,7 +294,7 @@ def notes(profile: Aggregates) -> Iterator[str]:
         yield printable(
             f"Between steps, with a request active: {between} {row.model and f'({row.model})'}"
         ).rstrip()
-    yield from dict.fromkeys(map(_roofs, profile.peaks))
+    yield from _roofs(profile)
     costed: list[BrickRow | StepRow] = [*profile.bricks, *profile.steps]
     if any((row.flops or row.bytes) and row.floor_ns is None for row in costed):
         yield (
@@ -320,6 +320,11 @@ def known_roofs(peaks: Peaks) -> list[str]:
     return [f"{scaled(peak, unit)} ({source})" for peak, unit, source in sides if peak]
 
 
-def _roofs(peaks: Peaks) -> str:
-    subject = ", ".join(filter(None, (peaks.name or "the device", peaks.dtype)))
-    return printable(f"Roofs of {subject}: {', '.join(known_roofs(peaks))}")
+def _roofs(profile: Aggregates) -> Iterator[str]:
+    """A line for each device, or several if its dtypes' roofs differ."""
+    dtypes: dict[tuple[str, str], dict[str, None]] = {}
+    for peaks in profile.peaks:
+        alike = peaks.name or "the device", ", ".join(known_roofs(peaks))
+        dtypes.setdefault(alike, {})[peaks.dtype] = None
+    for (name, roofs), each in dtypes.items():
+        yield printable(f"Roofs of {', '.join(filter(None, (name, *each)))}: {roofs}")

@@ -1,4 +1,9 @@
-"""Picks the recorder: the C one if it was built, unless `OPSCOPE_RECORDER=python`."""
+"""Picks the recorder: the C one if it was built, unless `OPSCOPE_RECORDER=python`.
+
+The recorder keeps the sums of steps and calls. It never calls an SDK, since one span takes as long
+as a hundred timers: scrapes read the sums, and spans are made later, with their true times.
+The Python one serves where there is no compiler or no GIL. Tests hold the two to the same results.
+"""
 
 import logging
 import os
@@ -21,7 +26,7 @@ else:
 
 @cache
 def warn_if_unbuilt() -> None:
-    """Installers hide a failed build, so this may be the first that the user hears of it."""
+    """Warns once that the C recorder is missing, since installers hide a failed build."""
     is_free_threaded = "t" in getattr(sys, "abiflags", "")  # where it is never built
     if recorder.NAME == "python" and not (_DECLINED or is_free_threaded):
         logging.getLogger("otel_opscope").warning(

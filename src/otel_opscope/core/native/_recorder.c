@@ -75,7 +75,7 @@ static int step_aside(void) {
     return -is_hosts;
 }
 
-/* Freed objects of one type, kept for the next: the allocator was a tenth of a timer's cost. */
+/* Freed objects of one type, kept for the next: the allocator is a tenth of a timer's overhead. */
 struct spares { int count; void *objects[512]; };
 
 static inline void *new_object(PyTypeObject *type, struct spares *spares) {

@@ -1,5 +1,6 @@
-/* A step's work evicts our code from the processor's caches, and each line of Python then costs about
- * a microsecond. So a model's commonest calls are counted here, and never reach its `__call__`. */
+/* Counts a torch model's commonest calls with no Python: a call with one batch tensor, and a step of
+ * `generate` with one sequence. A step's work evicts our code from the processor's caches, and each
+ * line of Python then takes about a microsecond. */
 
 typedef struct {
     PyObject_HEAD

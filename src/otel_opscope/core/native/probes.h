@@ -328,7 +328,7 @@ static PyObject *module_swap_probes(PyObject *UNUSED(module), PyObject *args) {
     return others;
 }
 
-/* ---- Relays ---- */
+/* ---- Relays: calls of a class's instances, sent to a probe with no Python ---- */
 
 static struct { PyObject *variable, *key, *original; } relaying;
 

@@ -1,4 +1,4 @@
-/* Two ways round the interpreter's own costs, which were most of a timer's.
+/* Two shortcuts past the interpreter, whose own work would be most of a timer's overhead.
  * Neither changes what a timer does. */
 
 /* ---- `with` binds __enter__ and __exit__ afresh; a stock bound method is slow to make ---- */

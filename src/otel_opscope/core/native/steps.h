@@ -1,4 +1,6 @@
-/* Steps. A plain one begins and ends here, and no Python runs for it. */
+/* Begins, ends and counts steps. Each takes one from its scope's countdown, and the one that ends the
+ * countdown is *due* for Python's attention. Any other is *plain*, unless it is slow, failed or
+ * watched, and no Python runs for it. */
 
 typedef struct { PyObject_HEAD struct activity of; } Activity;
 

@@ -38,7 +38,7 @@ _NOTHING = Operand((), "", 0, 0)
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """A node at first. It may then take in others' time, and another name and cost."""
+    """One call of a brick. It starts as a node, and may take in others and be renamed."""
 
     node: Node
     kind: Kind
@@ -59,7 +59,7 @@ class Call:
 
     @property
     def widths(self) -> tuple[int, int]:
-        """A product's: in and out."""
+        """The last dimensions of its input and its output."""
         return (0, *self.source.shape)[-1], (0, *self.out.shape)[-1]
 
     @property
@@ -80,6 +80,7 @@ class Call:
 
 
 def calls_in(nodes: list[Timed], model: ModelFile, masked: Masked | None) -> list[Call]:
+    """The bricks of one run, in order. Each node's time is in exactly one of them."""
     calls = list(_as_calls(nodes, model, masked))
     for gather in (_gather_parts, _gather_products):
         gather([each for each in calls if not each.is_taken and each.kind is not Kind.VIEW])
@@ -109,7 +110,7 @@ def _as_calls(nodes: list[Timed], model: ModelFile, masked: Masked | None) -> It
 
 
 def _gather_parts(calls: list[Call]) -> None:
-    """Norms and activations that ONNX Runtime has not fused."""
+    """Joins the parts of norms and activations that ONNX Runtime has not fused."""
     ops = "".join(f"{each.node.op} " for each in calls)
     for pattern in (_NORM_IN_PARTS, _GELU_IN_PARTS):
         for found in pattern.finditer(ops):
@@ -125,7 +126,7 @@ def _gather_parts(calls: list[Call]) -> None:
 
 
 def _gather_products(calls: list[Call]) -> None:
-    """A layer quantises its input, scales its result and adds its bias."""
+    """Gives a product the nodes that quantise its input, scale its result and add its bias."""
     layer: Call | None = None
     before: list[Call] = []
     for call in calls:
@@ -157,7 +158,7 @@ def _bias_in(add: Call, layer: Call) -> Operand | None:
 
 
 def _gather_attention(calls: list[Call], at: int, masked: Masked | None) -> None:
-    """Scores, their softmax and its product with the values. A projection may come in between."""
+    """Joins scores, their softmax and its product with the values, past any projection."""
     scores, between = calls[at], []
     shape = scores.out.shape
     if scores.is_taken or len(shape) < 3 or not scores.out.elements:
@@ -187,7 +188,7 @@ def _gather_attention(calls: list[Call], at: int, masked: Masked | None) -> None
 
 
 def _since_norm(calls: list[Call], at: int) -> Iterator[Call]:
-    """Backwards, to the start of this half of a layer. A norm of each head is inside that."""
+    """Walks back to the start of this half of a layer, past any norm of each head."""
     for back in range(at - 1, -1, -1):
         call = calls[back]
         is_start = call.kind is Kind.NORM and len(call.out.shape) < 4
@@ -197,6 +198,7 @@ def _since_norm(calls: list[Call], at: int) -> Iterator[Call]:
 
 
 def _name_round_attention(calls: list[Call], at: int) -> None:
+    """Names the projections, rotation, cache and glue that surround the attention at `at`."""
     attention, before = calls[at], list(_since_norm(calls, at))
     products = [each for each in before if each.brick == "Linear"][:3]
     if attention.brick == "FusedAttention":
@@ -233,7 +235,7 @@ def _is_loose(call: Call) -> bool:
 
 
 def _name_feed_forward(calls: list[Call]) -> None:
-    """One or two products that widen the input, and the next, which brings it back."""
+    """Names the one or two products that widen an input, and the next, which narrows it."""
     places = [at for at, each in enumerate(calls) if each.kind is Kind.LINEAR]
     for nth, at in enumerate(places):
         down, (wide, narrow) = calls[at], calls[at].widths
@@ -257,6 +259,7 @@ def _name_feed_forward(calls: list[Call]) -> None:
 
 
 def _name_the_rest(calls: list[Call]) -> None:
+    """Names the head, residuals and sums of embeddings, and gives nameless norms a module."""
     tables = [x for each in calls if each.kind is Kind.EMBEDDING for x in each.node.inputs]
     vocabulary = max((each.shape[0] for each in tables if len(each.shape) == 2), default=None)
     products = [each for each in calls if each.kind is Kind.LINEAR]
@@ -280,7 +283,7 @@ def _name_the_rest(calls: list[Call]) -> None:
 
 
 def _merged(calls: list[Call]) -> list[Call]:
-    """A block's inline code is one call, as it is in torch. So is a brick's costless part."""
+    """Makes one call of a block's inline code, as in torch, and of a brick's costless parts."""
     first: dict[tuple[str, str], Call] = {}
     for call in calls:
         if call.kind is Kind.NORM:

@@ -34,7 +34,7 @@ TINY_MODEL = bytes.fromhex(
 
 @functools.cache
 def why_unusable() -> str:
-    """The first call may take as long as Python takes to import ONNX Runtime."""
+    """Why this release cannot profile a run, or "". A first call may wait for a child's trial."""
     version = sys.modules["onnxruntime"].__version__
     release = tuple(int(part) for part in version.split(".")[:2])
     if release < OLDEST:
@@ -65,7 +65,7 @@ def profiling_to(prefix: str) -> Any:
 
 
 def run_tiny_model(prefix: str) -> None:
-    """A profiled run, in a session of ours that has a thread pool."""
+    """Makes a profiled run in a session of our own, whose pool has one idle thread."""
     session, feed = _tiny_session()
     session.run(None, feed, profiling_to(prefix))
 
@@ -112,6 +112,7 @@ def _passes_in_a_child() -> bool:
 
 
 def _trial(folder: str, *import_path: str) -> None:
+    """Runs in the child, and prints "passed" if a profile comes out as we expect."""
     with suppress(ImportError):
         import resource
 

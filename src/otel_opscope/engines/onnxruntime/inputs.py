@@ -25,6 +25,8 @@ class Shaped(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """What the inputs of one run say of its step. A count that we cannot know is None."""
+
     kind: str = "forward"
     counts: tuple[int | None, ...] = (None,) * 4
     """Sequences, context, and input and output tokens."""
@@ -35,13 +37,17 @@ class Batch(NamedTuple):
     family: object = None
 
     def sizes_with_tokens(self, more: int) -> tuple[int, ...]:
-        """Those of an encoder's batch that has the same shape, and more tokens in it."""
+        """The sizes of an encoder's batch that has the same shape, and more tokens in it."""
         *of_shape, seen, pairs = self.sizes
         return *of_shape, seen + more, pairs + more * of_shape[1]
 
 
 class Inputs:
-    """Reads the runs of one session."""
+    """Reads the inputs of one session's runs, whose meanings it knows by their usual names.
+
+    A session with a cache among its inputs or outputs has prefills and decodes. One with text and
+    no cache has forward steps with tokens. Any other has items: its first input's batch size.
+    """
 
     def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         names = [each.name for each in inputs]
@@ -87,7 +93,7 @@ class Inputs:
         )
 
     def _read_mask(self, mask: Any, rows: int, width: int) -> tuple[int, Any, Any, Any]:
-        """Its width; the tokens in it and in its new part; each row's, if some are padded."""
+        """Gives a mask's width, its tokens, its new tokens, and each padded prompt's length."""
         if type(mask) is not numpy.ndarray or mask.ndim != 2:
             shape, mask = _shape(mask), _values(mask)
             if len(shape) != 2:  # a mask for each pair marks no padding
@@ -118,7 +124,7 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 def _values(value: Any) -> Any:
-    """None where they are on a device, or behind a bare pointer."""
+    """An input as an array, or None if it is on a device or behind a bare pointer."""
     if hasattr(value, "device_name"):
         return value.numpy() if value.device_name().lower() == "cpu" else None
     return None if isinstance(value, Shaped) else numpy.asarray(value)

@@ -40,7 +40,11 @@ class Stated(NamedTuple):
 
 
 class ModelFile:
-    """It is empty for a file that cannot be read, or is in ONNX Runtime's own format."""
+    """The nodes that an ONNX file states.
+
+    It is empty for a file that cannot be read, or is in ONNX Runtime's own format. We then cannot
+    see a loop, nor one in a local function, and only the limit on a profile's size stops it.
+    """
 
     def __init__(self, source: str | bytes | None) -> None:
         self.nodes: list[Stated] = []
@@ -59,7 +63,7 @@ class ModelFile:
                     self._read_graph(file, end, {})
 
     def find(self, name: str) -> Stated:
-        """By the name of a node in a profile, which may have been made from several."""
+        """Finds a node by its name in a profile, where it may have been fused from several."""
         if found := self._named.get(name):
             return found
         name = _ADDED_TO_NAMES.sub("", name)
@@ -77,7 +81,7 @@ class ModelFile:
                 index += self._read_node(file, field_end, index, weights)
 
     def _read_node(self, file: BinaryIO, end: int, index: int, weights: dict[str, Operand]) -> bool:
-        """False for a constant, to which ONNX Runtime gives no index."""
+        """Notes a node. Gives False for a constant, to which ONNX Runtime gives no index."""
         texts: dict[int, list[str]] = {_INPUT: [], _OUTPUT: [], _NAME: [], _OP: []}
         notes: dict[str, str] = {}
         constants: list[Operand] = []
@@ -128,7 +132,7 @@ def _module_in(name: str) -> str:
 
 
 def _weight(file: BinaryIO, end: int) -> dict[str, Operand]:
-    """Its name and shape; nothing for a tensor of indices."""
+    """Reads a tensor's name and shape. Gives nothing for a tensor of indices."""
     name, element, shape = "", None, []
     for number, field_end in _fields(file, end):
         if number == _TENSOR_NAME:

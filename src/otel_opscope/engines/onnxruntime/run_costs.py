@@ -35,7 +35,7 @@ class _Span:
         return (flops, moved) if min(flops, moved) >= 0 else None
 
     def adding(self, sizes: Sizes, cost: FlopsAndBytes) -> "_Span | None":
-        """None if those sizes are not new."""
+        """The span with one more run in it, or None if its sizes follow from the others'."""
         new = [*map(Fraction, (*sizes, *cost))]
         for pivot, row in self._rows.items():
             new = _less(new, row, new[pivot])
@@ -50,7 +50,7 @@ def _less(row: list[Fraction], other: list[Fraction], times: Fraction) -> list[F
 
 
 class RunCosts(dict[tuple[object, Sizes], FlopsAndBytes | None]):
-    """Answers for any family and sizes; with None, if the cost is not known."""
+    """Maps any family and sizes of a run to its cost, or to None if that is not known."""
 
     def __init__(self) -> None:
         self._spans: dict[object, _Span | None] = {}
@@ -66,7 +66,10 @@ class RunCosts(dict[tuple[object, Sizes], FlopsAndBytes | None]):
         return self._spans.get(family, True) is not None
 
     def learn(self, family: object, sizes: Sizes, cost: FlopsAndBytes | None) -> bool:
-        """False if that is the cost that we expected."""
+        """Takes in a profiled run's cost, and says whether it was news.
+
+        One that contradicts earlier runs depends on values, so its family's costs are withdrawn.
+        """
         span = self._spans.get(family, _Span({}))
         expected = span.cost(sizes) if span and family in self._spans else None
         pairs = zip(cost or (), expected or (), strict=False)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from otel_opscope.core.native.reference.state import shared
 
 on_collection: Callable[[str, object], None] | None = None
-"""For `gc.callbacks`, in C only: a Ctrl-C that Python code met there would be swallowed.
+"""Times the collector's pauses from `gc.callbacks`, so that automatic bricks can leave them out.
 
-The pauses that it times are left out of automatic bricks.
+Only C has it, since a Ctrl-C that Python code met there would be swallowed.
 """
 _hooks: list[Callable[[], object]] = []
 _own = threading.local()

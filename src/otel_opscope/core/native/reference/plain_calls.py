@@ -12,7 +12,7 @@ current_loop: ContextVar[Any] = ContextVar("opscope_loop", default=None)
 
 
 class StepLoop:
-    """A loop, such as `generate`, whose steps go on after the model's call and end when it says."""
+    """The state of a loop, such as `generate`, whose steps outlast the model's call."""
 
     instrumented: Any
     plain_steps: Any
@@ -35,8 +35,10 @@ class StepLoop:
 
     @classmethod
     def take_answers(cls, criteria: type) -> None:
-        """In C, while `is_one_row`, a call of the loop's `criteria` in a plain step skips that
-        class's `__call__`: it runs the base class's, and then ends the step."""
+        """Lets C end a plain step when the loop calls its `criteria`, while `is_one_row`.
+
+        That call skips this class's `__call__`, and runs its base class's.
+        """
 
 
 class PlainCaller:

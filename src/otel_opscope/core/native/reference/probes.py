@@ -31,8 +31,10 @@ def calling_self() -> Any:
 
 
 def ByShapes(cost: Costing, tensor_type: type, leading: int = 0, mask_name: str = "") -> Costing:
-    """In C, this skips `cost` while the tensors that come in, and the first that goes out, are as
-    they were last time. With `leading`, only so many of those that come in matter.
+    """Wraps `cost` so that C skips it while a call's shapes and dtypes are as they were last time.
+
+    Those are of the tensors that come in, and of the first that goes out. With `leading`, only so
+    many of those that come in matter.
 
     With `mask_name` the call is attention, and shapes decide only for one query with no mask, which
     sees every key. The mask follows the leading tensors, or has that name.
@@ -41,8 +43,11 @@ def ByShapes(cost: Costing, tensor_type: type, leading: int = 0, mask_name: str 
 
 
 def fingerprint(parts: tuple[ref[Any], ...], names: tuple[str, ...]) -> tuple[int, list[Any]]:
-    """A hash of which objects the parts' types are, and their attributes of these names, or the
-    values of those that are dictionaries. With it, all the values of the first such dictionary."""
+    """Tells cheaply whether any of a model's parts has been changed, by a hash of identities.
+
+    It covers the parts' types, and their attributes of these names, or those attributes' values if
+    they are dictionaries. It also gives the values of the first name's dictionaries.
+    """
     found, items = list[object](), list[Any]()
     for part in (reference() for reference in parts):
         found.append(type(part))
@@ -118,12 +123,14 @@ class MethodProbe(Probe):
 
 
 def relay_calls(kind: type, table: ContextVar[Any], key: str, original: str) -> None:
-    """In C, an instance's call skips its `__call__`, which only a tracing compiler then reads. It
-    goes to what `table` has for the instance's attribute `key`, or else to its `original`."""
+    """Has C relay the calls of a class's instances. Only a tracing compiler then reads `__call__`.
+
+    A call goes to what `table` has for the instance's attribute `key`, or else to its `original`.
+    """
 
 
 def swap_probes(probes: tuple[MethodProbe, ...], is_placing: bool) -> list[int]:
-    """Puts each in its slot if that holds None, or takes it out. Gives the others' positions."""
+    """Puts probes in their empty slots, or takes them out. Gives the places of any it could not."""
     others = []
     for at, probe in enumerate(probes):
         earlier, later = (None, probe) if is_placing else (probe, None)

@@ -72,6 +72,8 @@ class Sums:
 
 
 class Series:
+    """The sums of one label set, and the peaks that give its calls their floors."""
+
     def __init__(self) -> None:
         self.peak_flops = self.peak_bytes = 0.0  # 0: unknown
         self.sampled = False
@@ -107,7 +109,7 @@ def freeze(live: Sequence[Series], clear: bool) -> list[Series]:
 
 
 class StepBuffer:
-    """One step's calls, up to a limit, and its sums by series, which have none."""
+    """Holds a step's calls until it ends. Only so many are kept, but its sums cover them all."""
 
     def __init__(self, scope: Any, table: dict[Any, Any]) -> None:
         self.scope, self.table = scope, table

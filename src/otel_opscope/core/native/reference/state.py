@@ -7,12 +7,14 @@ from contextvars import ContextVar, Token
 from typing import Any
 
 current_step: ContextVar[Any] = ContextVar("opscope_step", default=None)
-"""One that has ended is as good as None."""
+"""The open step of this context. One that has ended is as good as None."""
 current_request: ContextVar[Any] = ContextVar("opscope_request", default=None)
 _current_lane: ContextVar["Lane | None"] = ContextVar("opscope_lane", default=None)
 
 
 class RecorderState:
+    """What `connect` was given, and the totals from which our overhead is worked out."""
+
     bounds_ns: tuple[int, ...]
     no_step_scope: object
     no_step_table: dict[Any, Any]
@@ -39,7 +41,10 @@ def connect(
     drop: Callable[[str, str], None],
     fault: Callable[[Exception], None],
 ) -> None:
-    """`resolve(scope, site)` is asked for a series whenever a scope's table lacks the site."""
+    """Gives the recorder its histogram's bounds, and its hooks into the core.
+
+    `resolve(scope, site)` is asked for a series whenever a scope's table lacks the site.
+    """
     shared.bounds_ns = bounds_ns
     shared.no_step_scope, shared.no_step_table = no_step_scope, no_step_table
     shared.resolve, shared.drop, shared.fault = resolve, drop, fault
@@ -58,7 +63,7 @@ def set_enabled(enabled: bool) -> None:
 
 
 def set_trace_variable(variable: ContextVar[Any] | None) -> None:
-    """Each step notes what this holds as it begins."""
+    """Names the variable that holds the host's trace context, which steps note as they begin."""
     shared.trace_variable = variable
 
 
@@ -72,18 +77,18 @@ def host_now() -> int:
 
 
 def add_upkeep(since_ns: int) -> None:
-    """All the time since that reading of `host_now` was upkeep. None of it counts twice."""
+    """Counts all the time since that reading of `host_now` as upkeep, but none of it twice."""
     shared.upkeep_ns = max(shared.upkeep_ns, shared.clock() - since_ns)
 
 
 def spare_upkeep(ns: int) -> None:
-    """So much has just gone to work that is counted elsewhere, and `add_upkeep` must leave out."""
+    """Keeps `add_upkeep` from counting so much time, which has been counted elsewhere."""
     shared.upkeep_ns += ns
     shared.upkeep_taken_ns += ns
 
 
 def take_costs() -> tuple[int, int, int]:
-    """Since this was last asked: the calls timed, other than probes'; the upkeep; and the steps."""
+    """Gives the calls timed (other than probes'), the upkeep and the steps since it last did."""
     calls, steps, taken_ns = shared.user_calls, shared.steps, shared.upkeep_taken_ns
     shared.user_calls, shared.steps, shared.upkeep_taken_ns = 0, 0, shared.upkeep_ns
     return calls, shared.upkeep_taken_ns - taken_ns, steps
@@ -99,13 +104,15 @@ def swap_finished(step: Any) -> Any:
 
 
 class Lane:
+    """The open calls and the last finished step of one thread or task. A new task has its own."""
+
     token: Token["Lane | None"]
 
     def __init__(self) -> None:
         self.stack: list[Any] = []
         self.finished: object = None
         self.plain: Any = None
-        """Its latest plain step. Setting a context variable would cost as much as all the rest."""
+        """Its latest plain step. A context variable would take as long to set as all the rest."""
 
 
 class _Claim(threading.local):

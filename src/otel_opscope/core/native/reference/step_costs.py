@@ -16,6 +16,8 @@ class PassCost(NamedTuple):
 
 
 class StepCosts:
+    """Charges steps for one model's passes, by linear coefficients or by a table of shapes."""
+
     peak_flops = peak_bytes = 0.0  # 0: unknown
     is_linear = False
     """Whether the coefficients given to `set_linear` hold."""
@@ -25,14 +27,14 @@ class StepCosts:
     _coefficients: tuple[Sequence[float], ...] = ()
 
     def set_linear(self, flops: Sequence[float], bytes: Sequence[float], window: int) -> None:
-        """Each lists the cost of a pass, and then of each term of `ops.step_cost.Work`."""
+        """Sets the cost of a pass, and then of each term of `ops.step_cost.Work`, in that order."""
         if not all(each >= 0 for each in (*flops, *bytes, window)):
             raise ValueError("a cost must be at least 0")
         self._coefficients = tuple(map(float, flops)), tuple(map(float, bytes))
         self.is_linear, self.window = True, window
 
     def set_table(self, by_shapes: Mapping[Any, tuple[float, float] | None] | None) -> None:
-        """Call it again whenever its answers change, since C remembers the last one."""
+        """Sets `by_shapes`. Call it again when its answers change, since C remembers the last."""
         self.by_shapes = by_shapes
 
     def charge(self, step: Any, work: tuple[int, ...] | None) -> None:
@@ -56,7 +58,7 @@ class StepCosts:
 
 
 def add_step_cost(sums: Sums, passes: Sequence[PassCost | None], wall_ns: int, weight: int) -> None:
-    """What one pass lacks, the step lacks: a part of a cost must not pass for the whole."""
+    """Adds a step's cost and floor to the sums, unless one of its passes lacks them."""
     known = [each for each in passes if each]
     if not passes or len(known) < len(passes):
         return

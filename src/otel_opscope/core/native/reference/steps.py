@@ -76,7 +76,7 @@ class RequestClock:
     """Whether an engine opened it. Its span may then be left out to keep the budget."""
 
     def __del__(self) -> None:
-        """An interrupt may have kept the engine from ending it."""
+        """Closes a request that an interrupt has kept its engine from ending."""
         if self.is_automatic and self._activity and not self.ended:
             with suppress(Exception):  # the interpreter may be half gone
                 self.close(self._activity._as_of_ns)
@@ -95,7 +95,7 @@ class RequestClock:
                 self._is_waiting = False
 
     def close(self, now_ns: int) -> bool:
-        """False if it had ended already."""
+        """Ends the request. Gives False if it had ended already."""
         with shared.lock:
             if self.ended or self._activity is None:
                 return False
@@ -116,7 +116,10 @@ class RequestClock:
                 self.first_token_ns = at_ns
 
     def _add_step(self, total_ns: int, start_ns: int, end_ns: int, ns: int, is_alone: bool) -> None:
-        """`ns` of this step went to prompts, and is already in the model's `total_ns`."""
+        """Adds the time for which others' prompts held it up, before this step and in it.
+
+        `ns` of this step went to prompts, and is already in the model's `total_ns`.
+        """
         held_ns = 0
         if self.last_end_ns is not None:
             held_ns = max(
@@ -135,7 +138,7 @@ class Scope(Series):
     countdown = slow_ns = 0
     """Python is to see the step that ends this countdown, and any that takes longer than this."""
     usual_ns, patience_ns = 0, 2**63 - 1
-    """The next step is due once a run of plain ones has outlasted the first by the second."""
+    """The next step is due once plain ones have taken `patience_ns` longer, in all, than usual."""
     is_live = True
     spans_contexts = False
     """Whether a task or thread has inherited one of its steps, so that none can be plain."""
@@ -222,12 +225,12 @@ class Step(StepBuffer):
         return self.weight is not None
 
     def set_aside(self) -> None:
-        """It stays open, but what this thread does next is no part of it."""
+        """Leaves the step open, but makes what this thread does next no part of it."""
         if current_step.get() is self:
             current_step.set(self.outer)
 
     def end(self, *counts: int | None, error: BaseException | None = None, **named: Any) -> None:
-        """The counts are those of `_COUNTS`, of which the first four may be given by position."""
+        """Ends and counts the step. It takes `_COUNTS`, of which the first four go by position."""
         end_ns = shared.clock()
         if self.ended or not self._is_open:
             return
@@ -287,7 +290,7 @@ class Step(StepBuffer):
                 setattr(self, name, count)
 
     def _change_open_steps(self, now_ns: int, change: int) -> None:
-        """A request may be of another model than its step, and both are then busy."""
+        """Tells its model of the change, and any other model whose request it serves."""
         own = self.scope.activity
         own.change(now_ns, 0, change)
         for request in self.requests:
@@ -332,13 +335,13 @@ class StepCounter(Generic[Made]):
         self.model, self.kind, self._find_scope, self._type = model, kind, find_scope, step_type
 
     def begin(self, requests: tuple[Any, ...] | None = None, start_ns: int | None = None) -> Made:
-        """The step serves `requests`, or else the request that is open."""
+        """Begins a step, which serves `requests`, or else the request that is open."""
         step = self._begin(requests, shared.clock(), start_ns)
         current_step.set(step)
         return step
 
     def begin_plain(self, owner: object, since_ns: int) -> Made | None:
-        """A step of weight 0. None if the next one is due, or would be inside a step or a timer.
+        """Begins a step of weight 0. Gives None if it would be due, or inside a step or a timer.
 
         The engine's work for it began at `since_ns`. It must end without an `await`, and the tasks
         and threads that start inside it do not inherit it.

@@ -20,7 +20,7 @@ def innermost(kind: int) -> "Call | None":
 
 
 def Remembering(make_timer: Maker) -> Maker:
-    """In C, this skips `make_timer` for labels that it has seen, and only sets the cost."""
+    """Wraps `make_timer` so that C skips it for labels that it has seen, and only sets the cost."""
     return make_timer
 
 
@@ -79,7 +79,7 @@ class Call:
         return pop(self, shared.clock())
 
     def _count_as(self, timer: "Timer | None") -> None:
-        """For an engine's open call that has turned out to be another op, or none to count."""
+        """Counts an engine's open call as another op, or with None, not at all."""
         if timer is None:
             self.weight = 0
         elif isinstance(timer, Timer):
@@ -116,7 +116,7 @@ class _FixedCost:
 
 
 class Timer:
-    """Its cost is read-only, since threads share it. A late cost goes on the call."""
+    """Times calls of one site. Threads share it, so its cost is fixed: set a late one on a call."""
 
     __slots__ = ("_cost", "kind", "origin", "site")
     flops = _FixedCost()
@@ -175,6 +175,7 @@ def _nearest(stack: list[Call], below: int, kind: int) -> Call | None:
 
 
 def push(stack: list[Call], timer: Timer) -> Call:
+    """Opens a call in the open step. The caller reads the clock after it, so it is not timed."""
     call, step = Call(timer), current_step.get()
     if stack:
         call.weight = stack[-1].weight
@@ -199,6 +200,10 @@ def push(stack: list[Call], timer: Timer) -> Call:
 
 
 def pop(wanted: Call | Timer, end_ns: int, probe_ns: int | None = None) -> Call | None:
+    """Ends and counts the newest open call that is `wanted`, or was made by that timer.
+
+    Its time is taken off the call that holds it. `probe_ns` is when a probe began its own work.
+    """
     stack = own_lane().stack
     at = len(stack) - 1
     while at >= 0 and stack[at] is not wanted and stack[at].timer is not wanted:
