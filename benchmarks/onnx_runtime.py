@@ -62,9 +62,9 @@ _TAKE_TURNS = "from benchmarks.onnx_runtime import take_turns; take_turns"
 
 class Turn(NamedTuple):
     seconds: float
-    upkeep: float
+    upkeep: float = 0
     """What our own clock says that we took of those."""
-    has_rare_work: bool
+    has_rare_work: bool = False
     """Such as a detailed step."""
 
 
@@ -118,7 +118,7 @@ def take_turns(kind: str, threads: int, length: int, seconds: float, port: int) 
             copy_context().run(session.run, None, feed)
         spent[arm] += (taken := clock() - start)
         upkeep = (now() - host_now() - upkeep_ns) / 1e9
-        found = Turn(taken, upkeep, arm == "ours" and ledger.overhead_ns > detail_ns)
+        found = Turn(taken, upkeep, ledger.overhead_ns > detail_ns) if arm == "ours" else Turn(taken)
         if spent["ours"] > SCRAPE_SECONDS * (len(scrapers) + 0.5):
             scrapers.append(subprocess.Popen([sys.executable, "-c", _SCRAPE, str(port)]))
             scrapers[-1].wait()
@@ -132,6 +132,7 @@ def take_turns(kind: str, threads: int, length: int, seconds: float, port: int) 
     # Our threads and the launcher work by the wall clock, so their share is of our arm alone.
     in_turns({"ours": partial(turn, "ours")}, SCRAPE_SECONDS)
     share = (others_seconds() - others) / (spent["ours"] - start)
+    work.update({arm: itertools.cycle(feeds) for arm in work})  # so that a round has equal work
     turns = in_turns({arm: partial(turn, arm) for arm in work}, seconds)
     print(json.dumps([turns, share, at_first_ns]))
 
@@ -145,7 +146,9 @@ def steadied(turns: list[Turn], bare: list[Turn]) -> list[float]:
     apart = [a.seconds - a.upkeep - b.seconds for a, b in zip(turns, bare, strict=True)]
     middle = statistics.median(apart)
     reach = 2 * statistics.median(abs(each - middle) for each in apart)
-    kept = (min(max(each, middle - reach), middle + reach) for each in apart)
+    # Huber's estimate. Dividing by the share that is not clipped keeps its interval wide enough.
+    within_reach = statistics.mean(abs(each - middle) <= reach for each in apart)
+    kept = (middle + min(max(each - middle, -reach), reach) / within_reach for each in apart)
     rounds = zip(turns, bare, kept, strict=True)
     return [a.seconds if a.has_rare_work else b.seconds + a.upkeep + each for a, b, each in rounds]
 
@@ -229,8 +232,13 @@ def _our_threads_seconds() -> float:
     return sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in others)
 
 
-def bricks(title: str, session: Any, feed: Feed, seconds: float) -> Counter[str]:
-    """Every fourth step is detailed, and set against the one before. Gives categories' time."""
+def bricks(
+    title: str, session: Any, feed: Feed, seconds: float, peer: Any = None
+) -> tuple[Counter[str], float]:
+    """Gives categories' time, and a plain step's seconds.
+
+    Every fourth step is detailed, and set against the one before. Then it is the peer's turn.
+    """
     plain, summed, by_category = [], [], Counter[str]()
     with capture(trace_every=None, budget=0.0, **PEAKS):
         ledger.governor.detail_every = dict.fromkeys(("forward", "decode"), 4)
@@ -245,6 +253,8 @@ def bricks(title: str, session: Any, feed: Feed, seconds: float) -> Counter[str]
                 summed.append(sum(each.self_ns for each in timed))
                 for each in timed:
                     by_category[each.category] += each.self_ns
+            if timed and peer:
+                _last_of(3, peer, feed)
             before = [] if timed else [*before, step.wall_ns]
         rows = opscope.snapshot().bricks
         opscope.uninstrument(session)
@@ -253,16 +263,15 @@ def bricks(title: str, session: Any, feed: Feed, seconds: float) -> Counter[str]
     print(f"{title}: a plain step takes {statistics.median(plain) / 1e6:.1f} ms")
     print(f"  bricks / plain step: {found:.3f}; target 0.9 to 1.1: {within(found.value, 0.9, 1.1)}")
     print(f"  in bricks with a floor: {floored:.1%}; target 85%: {within(floored, 0.85, 1)}")
-    return by_category
+    return by_category, statistics.median(plain) / 1e9
 
 
-def against_their_profiler(kind: str, feed: Feed, ours: Counter[str], seconds: float) -> None:
+def against_their_profiler(kind: str, session: Any, feed: Feed, seconds: float) -> None:
     """Its nodes add up to more than a plain run, so we also take that excess evenly off them."""
     with tempfile.TemporaryDirectory() as folder:
         profiled = load(minilm(kind), enable_profiling=True, profile_file_prefix=f"{folder}/peer")
-        sessions = {"profiled": profiled, "plain": load(minilm(kind))}
-        runs = {name: partial(_last_of, 3, each, feed) for name, each in sessions.items()}
-        plain = statistics.median(in_turns(runs, seconds)["plain"])
+        title = "MiniLM, {}, {} by {}".format(kind, *feed["input_ids"].shape)
+        ours, plain = bricks(title, session, feed, seconds, profiled)
         events = json.loads(Path(profiled.end_profiling()).read_text())
     times: dict[str, list[float]] = {}
     for event in (each for each in events if each["cat"] == "Node"):
@@ -309,8 +318,7 @@ def of_minilm(seconds: float) -> None:
         session = load(minilm(kind))
         length = shortest_length(session)
         for feed in (text(length, length // 2), text(*range(36, 65, 4))):
-            title = "MiniLM, {}, {} by {}".format(kind, *feed["input_ids"].shape)
-            against_their_profiler(kind, feed, bricks(title, session, feed, seconds), seconds / 3)
+            against_their_profiler(kind, session, feed, 1.5 * seconds)
             given = {name: torch.tensor(each) for name, each in feed.items()}
             against_eager(session, feed, model, partial(model, **given))
 

@@ -47,7 +47,7 @@ class Program:
         self.generators = []
         recorder.connect(BOUNDS_NS, "none", {}, self.resolve, self.note, self.note)
         recorder.set_clock(lambda: self.now_ns)
-        recorder.take_costs()
+        recorder.take_overheads()
 
     def note(self, *event):
         self.log.append(repr(event))
@@ -172,7 +172,7 @@ class Program:
             self.note(call and [getattr(call, name) for name in names])
         for key, series in self.series.items():
             self.note(key, series.sampled, read(series))
-        self.note(self.recorder.take_costs())
+        self.note(self.recorder.take_overheads())
         return self.log
 
 

@@ -130,7 +130,6 @@ def test_a_known_batch_makes_no_python_call(monkeypatch, threads, source, feed):
     with capture(trace_every=10**6):
         served = opscope.instrument(session(source(), threads))
         for _ in range(20):
-            served.run(None, text(5, 2) if source is transformer else feed)
             served.run(None, feed)
         calls = [python_calls_of_ours(lambda: served.run(None, feed)) for _ in range(20)]
     assert calls.count([]) >= 10  # a run that is held up is slow, and so is looked at
@@ -200,6 +199,14 @@ def test_every_step_has_its_exact_cost_from_a_few_profiles(sampled, monkeypatch)
     assert (row.flops, row.floored_steps, row.detailed) == (expected, 200, 1)
     assert (row.input_tokens, row.padding_tokens) == (tokens, positions - tokens)
     assert len(read) <= 8  # rows or not, times 1, length or its square; and tokens and pairs
+
+
+@needs_profiler
+def test_a_known_shape_with_other_padding_has_its_own_cost(sampled):
+    served, lengths = opscope.instrument(session(transformer())), [3] * 30 + [5, 1, 2, 4] * 10
+    for length in lengths:
+        served.run(None, text(5, length))
+    assert sampled.profile.steps[0].flops == sum(transformer_flops(10, 5 * (5 + x)) for x in lengths)
 
 
 @needs_profiler

@@ -167,7 +167,7 @@ class Ledger:
 
     def take_recorders_overhead(self) -> None:
         """Moves the overhead that the recorder has summed into ours. The caller holds the lock."""
-        calls, upkeep_ns, steps = recorder.take_costs()
+        calls, upkeep_ns, steps = recorder.take_overheads()
         self.user_calls += calls
         self.upkeep_ns += upkeep_ns
         self.overhead_ns += upkeep_ns + min(upkeep_ns, steps * _MOST_EVICTED_NS)
@@ -278,7 +278,7 @@ class Ledger:
         fixed = self.governor.detail_every
         self.governor = Governor(self.settings.budget, self.settings.trace_every)
         self.governor.detail_every = fixed
-        recorder.take_costs()
+        recorder.take_overheads()
         # The parent will count these, even if the child also runs to the end of their blocks.
         for inherited in (recorder.open_step(), recorder.current_request.get()):
             while inherited is not None:

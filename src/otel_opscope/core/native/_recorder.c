@@ -174,7 +174,7 @@ static PyObject *module_spare_upkeep(PyObject *UNUSED(module), PyObject *value) 
     Py_RETURN_NONE;
 }
 
-static PyObject *module_take_costs(PyObject *UNUSED(module), PyObject *UNUSED(ignored)) {
+static PyObject *module_take_overheads(PyObject *UNUSED(module), PyObject *UNUSED(ignored)) {
     unsigned long long calls = state.user_calls, steps = state.steps;
     long long upkeep_ns = state.upkeep_ns - state.upkeep_taken_ns;
     state.user_calls = state.steps = 0, state.upkeep_taken_ns = state.upkeep_ns;
@@ -195,7 +195,7 @@ static PyModuleDef module_definition = {
         METHOD("host_now", module_host_now, METH_NOARGS),
         METHOD("add_upkeep", module_add_upkeep, METH_O),
         METHOD("spare_upkeep", module_spare_upkeep, METH_O),
-        METHOD("take_costs", module_take_costs, METH_NOARGS),
+        METHOD("take_overheads", module_take_overheads, METH_NOARGS),
         METHOD("renew_lock", module_renew_lock, METH_NOARGS),
         METHOD("watch_threads", module_watch_threads, METH_O),
         METHOD("on_collection", module_on_collection, METH_FASTCALL),

@@ -14,6 +14,12 @@ static PyTypeObject KnownBatchesType = {
         MEMBER(KnownBatches, costs, T_OBJECT_EX, 0), MEMBER(KnownBatches, until_chore_ns, T_LONGLONG, 0),
         MEMBER(KnownBatches, is_mask, T_BOOL, 0), {0}}};
 
+/* The fields of a value in `by_shape`. */
+enum {
+    KNOWN_COUNTER, KNOWN_ROWS, KNOWN_OUTPUT, KNOWN_TOKENS, KNOWN_FLOPS, KNOWN_BYTES, TOKENS_FLOPS, TOKENS_BYTES,
+    KNOWN_FIELDS
+};
+
 /* What one run's input says of its step. */
 struct batch {
     StepCounter *counter;
@@ -32,18 +38,17 @@ HOT static int64_t count_nonzero(const Py_buffer *view) {
     return count;
 }
 
-/* The key of an array in `by_shape`, or NULL. For a mask, it also sets the batch's tokens. */
+/* The shape of an array, or NULL. For a mask, it also sets the batch's tokens. */
 HOT static PyObject *read_input(PyObject *array, bool is_mask, struct batch *batch) {
     Py_buffer view;
     if (!PyObject_CheckBuffer(array) || PyObject_GetBuffer(array, &view, is_mask ? PyBUF_ND : PyBUF_STRIDES) < 0)
         return NULL;
     if (is_mask && view.itemsize)
         batch->tokens = count_nonzero(&view), batch->padding = view.len / view.itemsize - batch->tokens;
-    PyObject *key = PyTuple_New(1 + view.ndim);
-    if (key) PyTuple_SET_ITEM(key, 0, PyBool_FromLong(batch->padding > 0));
+    PyObject *key = PyTuple_New(view.ndim);
     for (int at = 0; key && at < view.ndim; at++) {
         PyObject *size = PyLong_FromSsize_t(view.shape[at]);
-        if (size) PyTuple_SET_ITEM(key, 1 + at, size);
+        if (size) PyTuple_SET_ITEM(key, at, size);
         else Py_CLEAR(key);
     }
     PyBuffer_Release(&view);
@@ -58,13 +63,15 @@ HOT static bool find_batch(KnownBatches *self, PyObject *feed, struct batch *bat
     PyObject *key = array ? read_input(array, self->is_mask, batch) : NULL;
     PyObject *table = key && self->by_shape && PyDict_Check(self->by_shape) ? self->by_shape : NULL;
     PyObject *found = table ? Py_XNewRef(PyDict_GetItemWithError(table, key)) : NULL;
-    if (found && PyTuple_Check(found) && PyTuple_GET_SIZE(found) == 7) {
+    if (found && PyTuple_Check(found) && PyTuple_GET_SIZE(found) == KNOWN_FIELDS) {
         PyObject **row = &PyTuple_GET_ITEM(found, 0);
-        double padding = batch->padding > 0 ? batch->padding : 0;
-        batch->flops = PyFloat_AsDouble(row[3]) - padding * PyFloat_AsDouble(row[5]);
-        batch->bytes = PyFloat_AsDouble(row[4]) - padding * PyFloat_AsDouble(row[6]);
-        if (!PyErr_Occurred() && IS_COUNTER(row[0]) && to_optional(row[1], &batch->rows) == 0 &&
-            to_optional(row[2], &batch->written) == 0) batch->counter = (StepCounter *)Py_NewRef(row[0]);
+        double more = self->is_mask ? batch->tokens - PyFloat_AsDouble(row[KNOWN_TOKENS]) : 0;
+        batch->flops = PyFloat_AsDouble(row[KNOWN_FLOPS]), batch->bytes = PyFloat_AsDouble(row[KNOWN_BYTES]);
+        if (more) batch->flops += more * PyFloat_AsDouble(row[TOKENS_FLOPS]);
+        if (more) batch->bytes += more * PyFloat_AsDouble(row[TOKENS_BYTES]);
+        if (!PyErr_Occurred() && !isnan(batch->flops) && IS_COUNTER(row[KNOWN_COUNTER]) &&
+            to_optional(row[KNOWN_ROWS], &batch->rows) == 0 && to_optional(row[KNOWN_OUTPUT], &batch->written) == 0)
+            batch->counter = (StepCounter *)Py_NewRef(row[KNOWN_COUNTER]);
     }
     Py_XDECREF(found);
     Py_XDECREF(key);

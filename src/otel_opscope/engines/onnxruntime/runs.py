@@ -6,6 +6,7 @@ The profiler can take longer than the run, so its time is overhead and no part o
 """
 
 import math
+import operator
 import os
 from typing import Any
 from weakref import WeakSet
@@ -116,20 +117,17 @@ class InstrumentedSession(KnownBatches):
         rows_and_width = (batch.counts[0], *batch.sizes[1:2])
         if self.is_mask and (telling.shape != rows_and_width or telling.dtype.kind not in "biu"):
             return
-        padding = batch.padding or 0
         cost: FlopsAndBytes | None = (-1, -1)  # unknown
         fuller = cost
         if not self.why_no_bricks and self.known.can_learn(batch.family):
-            cost = fuller = self.known[batch.family, batch.sizes]
-            if padding:
-                fuller = self.known[batch.family, batch.sizes_with_tokens(1)]
-        if cost and fuller:
+            cost = self.known[batch.family, batch.sizes]
+            fuller = self.known[batch.family, batch.sizes_with_tokens(1)] if self.is_mask else None
+        if cost:
             if len(by_shape) >= MAX_KEPT:
                 by_shape.clear()
-            saved = [float(more - each) for more, each in zip(fuller, cost, strict=True)]
-            full = [each + padding * more for each, more in zip(cost, saved, strict=True)]
-            key = (padding > 0, *telling.shape)
-            by_shape[key] = steps, batch.counts[0], batch.counts[3], *full, *saved
+            rows, _, tokens, written = batch.counts
+            a_token = map(operator.sub, fuller, cost) if fuller else (math.nan, math.nan)
+            by_shape[telling.shape] = steps, rows, written, tokens, *cost, *a_token
 
     def note_logging(self, ns: int) -> None:
         """Counts a run's time towards the next emptying of the pool's log."""

@@ -70,8 +70,8 @@ class KnownBatches:
     is_mask = False
     """Whether that input is a mask of whole numbers, in which 0 is padding and the rest tokens."""
     by_shape: dict[tuple[int, ...], tuple[Any, ...]]
-    """The key is whether the input has padding, and then its shape. The value is the counter, rows
-    and output tokens; FLOPs and bytes with no padding; and what each padded position saves."""
+    """For a shape of that input: the counter, rows and output tokens; one such batch's tokens,
+    FLOPs and bytes; and the FLOPs and bytes of one more token, or NaN if those are not known."""
     costs: Any
     """The `StepCosts` whose peaks give the steps their floors."""
     until_chore_ns = 0

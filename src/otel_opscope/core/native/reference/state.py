@@ -87,7 +87,7 @@ def spare_upkeep(ns: int) -> None:
     shared.upkeep_taken_ns += ns
 
 
-def take_costs() -> tuple[int, int, int]:
+def take_overheads() -> tuple[int, int, int]:
     """Gives the calls timed (other than probes'), the upkeep and the steps since it last did."""
     calls, steps, taken_ns = shared.user_calls, shared.steps, shared.upkeep_taken_ns
     shared.user_calls, shared.steps, shared.upkeep_taken_ns = 0, 0, shared.upkeep_ns
