@@ -60,6 +60,29 @@ def test_a_compiled_model_compiles_once_and_its_steps_count(live, backend, make,
     assert live.profile.bricks == ()
 
 
+def test_the_report_names_a_back_end_that_hides_the_bricks(live, backend):
+    opscope.instrument(torch.compile(stack(), backend="eager"))(ids(1, 4))
+    assert "no bricks: the model's back end (eager) is not Inductor." in live.profile.report()
+
+
+def test_the_report_says_when_dynamo_has_compiled_nothing(live, backend):
+    with torch._dynamo.config.patch(disable=True):
+        opscope.instrument(torch.compile(stack()))(ids(1, 4))
+    assert "Dynamo has left it uncompiled." in live.profile.report()
+
+
+def test_the_switch_that_the_report_advises_gives_a_compiled_model_bricks(live, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    opscope.instrument(torch.compile(stack()))(ids(1, 4))
+    assert live.brick("Linear").count == 1
+
+
+def test_the_report_says_what_a_compiled_model_on_a_device_needs(live, backend):
+    model = opscope.instrument(torch.compile(stack().to("meta"), backend=backend))
+    model(ids(1, 4).to("meta"))
+    assert "no bricks: the model is compiled for a GPU" in live.profile.report()
+
+
 def test_the_compiled_wrapper_can_be_instrumented_itself(live, backend):
     compiled = opscope.instrument(torch.compile(stack(), fullgraph=True, backend=backend))
     compiled(ids(1, 4))

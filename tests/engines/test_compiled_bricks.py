@@ -26,6 +26,7 @@ from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.output_code import CompiledFxGraph
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
 import otel_opscope as opscope
@@ -313,19 +314,40 @@ def test_a_layer_that_calls_a_compiled_function_is_costed_once(live):
     assert (live.brick("Linear").count, live.brick("Linear").flops) == (1, 2 * 4 * 16 * 16)
 
 
-def test_a_region_that_compiles_again_is_not_blamed_for_that():
+@pytest.mark.parametrize("compiled", ["layer", "layer, not by Inductor", "function"])
+def test_a_step_that_compiles_a_region_never_stands_for_others(compiled):
     class Region(nn.Linear):
         def forward(self, x):
             return super().forward(x)
 
-    model = nn.Sequential(nn.Linear(8, 8), Region(8, 8))
-    model[1].compile(dynamic=False)
+    torch._dynamo.reset_code(Region.forward.__code__)
+    model = nn.Sequential(nn.LayerNorm(8), Region(8, 8))
+    if compiled == "function":
+        model[1].forward = partial(torch.compile(Region.forward, dynamic=False), model[1])
+    else:
+        model[1].compile(dynamic=False, backend="inductor" if compiled == "layer" else "eager")
+    with capture(trace_every=2) as seen:
+        opscope.instrument(model)
+        for rows in (2, 2, 2, 4, 4, 4):  # steps 1 and 2 count once, and 4 and 6 would count twice
+            model(torch.ones(rows, 8))
+    assert [(row.count, row.detailed, row.represented) for row in seen.profile.steps] == [(6, 3, 4)]
+    assert seen.brick("LayerNorm").count == 4
+    if compiled == "layer":
+        assert seen.brick("Compilation").count == 1
+        assert "Region" not in {row.name for row in seen.profile.bricks}
+
+
+def test_the_users_own_bricks_count_in_a_step_that_compiled():
+    model = torch.compile(nn.Sequential(nn.Linear(8, 8)), dynamic=False, backend="eager")
+    model = nn.Sequential(nn.LayerNorm(8), model)
     with capture(trace_every=2) as seen:
         opscope.instrument(model)
         for rows in (2, 2, 2, 4):
-            model(torch.ones(rows, 8))
-    assert seen.brick("Compilation").samples == 2
-    assert "Region" not in {row.name for row in seen.profile.bricks}
+            with opscope.step("forward"):
+                with opscope.brick("Mine"):
+                    x = torch.ones(rows, 8)
+                model(x)
+    assert (seen.brick("Mine").count, seen.brick("LayerNorm").count) == (4, 2)
 
 
 def test_a_product_of_two_results_is_no_layer_as_in_eager_code():
@@ -367,6 +389,78 @@ def test_frozen_weights_keep_their_bricks(live, dtype, settings):
     assert found in ({"GateUpProjection": 2 * each}, {"GateProjection": each, "UpProjection": each})
 
 
+class Attention(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.q, self.k, self.v, self.o = (nn.Linear(16, 16, False) for _ in range(4))
+        self.attend = attend
+
+    def forward(self, x, cached=None):
+        key, value = cached or (self.k(x), self.v(x))
+        return self.o(self.attend(self.q(x), key, value))
+
+
+def written_out(query, key, value):
+    return ((query @ key.mT).softmax(-1) * 2) @ value
+
+
+@pytest.mark.parametrize("attend", [nn.functional.scaled_dot_product_attention, written_out])
+def test_frozen_weights_keep_their_bricks_when_some_layers_do_not_run(live, attend):
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.cross, self.own = (Attention(attend) for _ in range(3))
+
+        def forward(self, x, cached):
+            return self.own(self.cross(x, cached))
+
+    x, key, value = torch.rand(3, 1, 2, 2, 16)
+    with config.patch(freezing=True), torch.autocast("cpu"):  # which copies every weight
+        opscope.instrument(torch.compile(Decoder().eval(), dynamic=False))(x, (key, value))
+    each = 2 * 4 * 16 * 16
+    assert products(live.profile) == {"QkvProjection": 4 * each, "OutputProjection": 2 * each}
+    ran = [(x.name, x.module) for x in opscope.take_step().regions if x.name in PRODUCTS]
+    assert ran[:2] == [("QkvProjection", None), ("OutputProjection", None)]
+
+
+def test_a_frozen_weight_that_follows_no_attention_is_no_output_projection(live):
+    model = Attention(lambda query, key, value: query + key * value).eval()
+    with config.patch(freezing=True), torch.autocast("cpu"):
+        opscope.instrument(torch.compile(model, dynamic=False))(torch.ones(4, 16))
+    each = 2 * 4 * 16 * 16
+    assert products(live.profile) == {"QkvProjection": 3 * each, "Linear": each}
+
+
+def test_flex_attention_is_a_brick_with_no_cost_and_its_step_has_no_floor(live):
+    model = torch.compile(Attention(flex_attention), dynamic=False)
+    expected = model(x := torch.rand(1, 2, 8, 16))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_equal(opscope.instrument(model)(x), expected)
+    assert (live.brick("FusedAttention").count, live.brick("FusedAttention").flops) == (1, None)
+    assert products(live.profile).total() == 4 * 2 * 16 * 16 * 16
+    assert (live.profile.steps[0].flops, live.profile.steps[0].floor_ns) == (None, None)
+
+
+def test_the_work_of_an_aotinductor_package_is_not_left_out_or_blamed_on_an_op(live, tmp_path):
+    exported = torch.export.export(nn.Linear(8, 8), (x := torch.ones(2, 8),))
+    path = torch._inductor.aoti_compile_and_package(exported, package_path=f"{tmp_path}/a.pt2")
+
+    class Packaged(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.package, self.head = torch._inductor.aoti_load_package(path), nn.Linear(8, 4)
+
+        def forward(self, x):
+            return self.head(self.package(x) + x)
+
+    model = nn.Sequential(Packaged())
+    expected = model(x)
+    assert_equal(opscope.instrument(model)(x), expected)
+    assert {row.name for row in live.profile.bricks} == {"Packaged", "Linear", "Unattributed"}
+    assert (live.profile.steps[0].flops, live.profile.steps[0].floor_ns) == (None, None)
+    assert "Packaged" in live.profile.report().splitlines()[0]
+
+
 @pytest.mark.parametrize("freezing", [False, True])
 def test_a_convolution_gives_its_steps_a_floor(live, freezing):
     class Filter(nn.Module):
@@ -393,4 +487,4 @@ def test_cpp_wrapper_keeps_steps_and_a_floor_and_the_report_says_why(live):
     (steps,) = live.profile.steps
     assert (steps.count, steps.detailed, steps.flops) == (3, 0, 3 * 2 * 8 * 17)
     assert live.profile.bricks == ()
-    assert "cpp_wrapper" in live.profile.report()
+    assert "There are no bricks: the model is compiled with cpp_wrapper" in live.profile.report()

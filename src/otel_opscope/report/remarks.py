@@ -134,9 +134,8 @@ def why_no_bricks(section: Section) -> str:
         )
     if steps and steps.compiled:
         return (
-            "the model is compiled, and no step has shown its kernels. cpp_wrapper and back ends "
-            "other than Inductor hide them, and a GPU needs OPSCOPE_DEVICE_TIMING=full. Or run it "
-            "once with TORCH_COMPILE_DISABLE=1, or give `opscope report` a torch.profiler trace."
+            "the model is compiled, and no step has shown its kernels. Run it once with "
+            "TORCHDYNAMO_DISABLE=1, or give `opscope report` a torch.profiler trace."
         )
     if steps and not steps.detailed:
         return (

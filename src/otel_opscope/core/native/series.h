@@ -29,6 +29,7 @@ typedef struct {
     long long omitted, overhead_ns;
     int64_t calls_weight; /* what its outermost calls inherit; -1 outside a model */
     bool is_sealed;
+    bool is_no_sample;    /* its calls that would stand for other steps' are not counted */
     void *lane;           /* of a plain step, for as long as that lane holds it */
 } StepBuffer;
 
@@ -144,7 +145,8 @@ static struct sums *cell_sums(StepBuffer *step, Series *series, uint64_t weight,
 
 static void seal(StepBuffer *step) {
     for (Py_ssize_t at = 0; !step->is_sealed && at < step->cell_count; at++)
-        add_steps_calls(&step->cells[at].series->sums, step->cells[at].sums, step->cells[at].weight);
+        if (!step->is_no_sample || step->cells[at].weight == 1)
+            add_steps_calls(&step->cells[at].series->sums, step->cells[at].sums, step->cells[at].weight);
     step->is_sealed = true;
 }
 
@@ -171,4 +173,5 @@ static PyTypeObject StepBufferType = {
     .tp_members = (PyMemberDef[]){MEMBER(StepBuffer, scope, T_OBJECT, READONLY),
                                   MEMBER(StepBuffer, calls, T_OBJECT, READONLY),
                                   MEMBER(StepBuffer, omitted, T_LONGLONG, READONLY),
+                                  MEMBER(StepBuffer, is_no_sample, T_BOOL, 0),
                                   MEMBER(StepBuffer, overhead_ns, T_LONGLONG, 0), {0}}};

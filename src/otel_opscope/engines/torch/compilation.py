@@ -79,6 +79,13 @@ def compilations() -> int:
     return sum(list(frames.FRAME_COMPILE_COUNTER.values())) if frames else 0
 
 
+def back_ends() -> set[str]:
+    """The names of those that `torch.compile` has been given in this process."""
+    given = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    # `torch.compiler.disable` leaves None there.
+    return {getattr(each, "compiler_name", "unnamed") for each in list(given.values()) if each}
+
+
 def follows_break() -> bool:
     """Whether the graph that is being called has a graph break before or after it."""
     frame: Any = sys._getframe()

@@ -32,9 +32,12 @@ generation_config: ContextVar[object] = ContextVar("opscope_generation_config", 
 
 
 def notice_waste(
-    counted: Model, model: nn.Module, *, running: bool, no_formula: Iterable[str] = ()
+    counted: Model, model: nn.Module, *, running: bool, notes: Iterable[str] = ()
 ) -> None:
-    """Called when the model is instrumented, and, `running`, before each step that is due."""
+    """Tells the report of the model's wasteful settings, and passes on the caller's `notes`.
+
+    It is called when the model is instrumented, and with `running` before each step that is due.
+    """
     with guarded:
         if not running or model not in _samples:
             _samples[model] = _find_samples(model)
@@ -46,7 +49,7 @@ def notice_waste(
             "fp32_on_gpu": _is_fp32_on_gpu(heaviest),
             "quantised": _is_quantised(product),
             "eager_attention": _is_eager(configured),
-            **{f"no_formula:{brick}": True for brick in no_formula},
+            **dict.fromkeys(notes, True),
         }
         config = generation_config.get() if running else None
         seen = {

@@ -25,7 +25,7 @@ from otel_opscope.engines.interface import (
 from otel_opscope.engines.torch.compilation import recompiling_raises
 from otel_opscope.engines.torch.compiled.passes import CompiledCode, CompiledPass
 from otel_opscope.engines.torch.config_checks import notice_waste
-from otel_opscope.engines.torch.cuda.passes import DevicePass
+from otel_opscope.engines.torch.cuda.passes import DevicePass, why_untimed
 from otel_opscope.engines.torch.eager.costing import sampling_timer
 from otel_opscope.engines.torch.eager.functions import active_probes
 from otel_opscope.engines.torch.eager.inline_ops import InlineOps
@@ -153,6 +153,8 @@ class Pass:
             instrumented.compiled_on, step.scope.is_compiled = threading.get_ident(), True
         if not on_host and (model := instrumented.model()) is not None:
             self.device = DevicePass(step, model, compiled)
+            if compiled and step.is_due:
+                instrumented.compiled_code.why_unseen = why_untimed()
         if step.weight is None:
             self._has_planned = True
             is_blind = compiled and not self.device and not self._may_see_kernels(step)
@@ -234,7 +236,6 @@ class Pass:
             return False
         inside = (step.calls or [])[graphs.first_call + 1 :]
         has_bricks = any(each.timer.origin and each.weight > 0 for each in inside)
-        self.instrumented.compiled_code.note_look(self.kind, saw_kernels=has_bricks)
         if has_bricks:
             if not self.is_charged_elsewhere:  # a server's pass also holds its runner's own code
                 call._count_as(graphs.timer_of_rest(call) or call.timer)
@@ -242,6 +243,11 @@ class Pass:
             call._count_as(None)
             step.weight = 0
         call.end()
+        code = self.instrumented.compiled_code
+        earlier = code.why_unseen
+        code.note_look(self.kind, "" if has_bricks else graphs.why_hidden or code.why_no_graph())
+        if code.why_unseen != earlier:
+            self._notice_waste()
         return has_bricks
 
     def end_bricks(self) -> None:
@@ -254,6 +260,7 @@ class Pass:
             self._end_compiled_call()
         if self.graphs:
             self.graphs.stop()
+            self.graphs.withdraw_if_compiled()
         if whole := self._whole:
             self._whole = None
             whole.end()
@@ -335,8 +342,10 @@ class Pass:
     def _notice_waste(self) -> None:
         instrumented = self.instrumented
         if (model := instrumented.model()) is not None:
-            no_formula = instrumented.learner.no_formula
-            notice_waste(instrumented.counted, model, running=True, no_formula=no_formula)
+            notes = [f"no_formula:{brick}" for brick in instrumented.learner.no_formula]
+            if why := instrumented.compiled_code.why_unseen:
+                notes.append(f"no_bricks:{why}")
+            notice_waste(instrumented.counted, model, running=True, notes=notes)
 
     def _end_sampling(self) -> None:
         if sampling := self._sampling:

@@ -117,7 +117,8 @@ class StepBuffer:
         self.calls: list[Any] = []
         self.calls_weight = -1
         """What its outermost calls inherit; -1 outside a model."""
-        self.is_sealed = False
+        self.is_sealed = self.is_no_sample = False
+        """With the second, its calls that would stand for other steps' are not counted."""
         self._cells: dict[tuple[Series, int], tuple[Sums, bool]] = {}
 
     def cell(self, series: Series, weight: int, is_brick: bool) -> Sums:
@@ -133,7 +134,7 @@ class StepBuffer:
         totals, bricks = [], Sums()
         with shared.lock:
             for (series, weight), (sums, is_brick) in self._cells.items():
-                if not self.is_sealed:
+                if not self.is_sealed and (weight == 1 or not self.is_no_sample):
                     series.sums.add_steps_calls(sums, weight)
                 if is_brick:
                     bricks.add_steps_calls(sums, 1)

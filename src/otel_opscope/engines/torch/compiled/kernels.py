@@ -72,7 +72,7 @@ class _Tape(NamedTuple):
 
     timers: list[Timer | None]
     """One for each kernel. None where the cost depends on values."""
-    in_attention: bool
+    attention_products: int | None
     unused: list[Layer]
 
 
@@ -86,7 +86,9 @@ class Kernels:
     def __init__(self, layers: Layers) -> None:
         self._layers = layers
         self._attention = AttentionCosts(layers.groups_by_width)
-        self._unused, self._in_attention = list(layers.linear), False
+        self._unused = list(layers.linear)
+        self._attention_products: int | None = None
+        """How many of attention's own two have run since its first projection; None outside it."""
         self._playing: Iterator[Timer | None] = _NO_TAPE
         self._recording: list[Timer | None] = []
         self._is_by_shapes = True
@@ -99,17 +101,17 @@ class Kernels:
             given = [
                 x if type(x) is int else issubclass(type(x), Parameter) and id(x) for x in inputs
             ]
-            key = graph and (graph, self._in_attention, len(self._unused), *given)
+            key = graph and (graph, self._attention_products, len(self._unused), *given)
         outer, tape = (self._playing, self._recording), tapes.get(key)
         self._playing, self._recording = iter(tape.timers) if tape else _NO_TAPE, []
         try:
             result = code(inputs)
             if tape:
-                self._in_attention, self._unused = tape.in_attention, list(tape.unused)
+                self._attention_products, self._unused = tape.attention_products, list(tape.unused)
             elif key:
                 if len(tapes) >= _MAX_TAPES:
                     tapes.clear()
-                tapes[key] = _Tape(self._recording, self._in_attention, list(self._unused))
+                tapes[key] = _Tape(self._recording, self._attention_products, list(self._unused))
             return result
         finally:
             self._playing, self._recording = outer
@@ -125,6 +127,10 @@ class Kernels:
         self._recording[-1] = found if self._is_by_shapes else None
         return found
 
+    @property
+    def _in_attention(self) -> bool:
+        return self._attention_products is not None
+
     @cached_property
     def _small(self) -> dict[int, Layer]:
         return self._layers.by_address(products=False)
@@ -137,6 +143,8 @@ class Kernels:
         role, path = Role(kernel.brick(in_attention=self._in_attention)), None
         if kernel.widths:
             role, path, *_ = self._product(args, kernel.widths, kernel.is_batched, Role("Linear"))
+        elif role.brick == "FusedAttention":
+            self._attention_products = 2
         else:
             layers = [self._small[x] for x in map(address_of, args) if x in self._small]
             norms = (
@@ -158,6 +166,8 @@ class Kernels:
         if out is None or not out.is_cpu:
             return self._timer(role, path, None, None)
         self._is_by_shapes = op.by_shapes
+        if role.brick == "FusedAttention":
+            self._attention_products = 2
         if "layer_name" in op.defaults:
             given = op.named(args, kwargs)
             name = getattr(given["layer_name"], "value", given["layer_name"])  # vLLM wraps the text
@@ -193,8 +203,13 @@ class Kernels:
                     break
             return layer
         if is_batched:
-            return Layer(Role("FusedAttention" if self._in_attention else "MatMul"), None)
-        found = take_by_widths(self._unused, *widths) if widths else None
+            if self._attention_products is None:
+                return Layer(Role("MatMul"), None)
+            self._attention_products += 1
+            return Layer(Role("FusedAttention"), None)
+        # Inductor may put the value's projection between attention's two products.
+        has_attended = (self._attention_products or 0) > 1
+        found = take_by_widths(self._unused, *widths, has_attended=has_attended) if widths else None
         return found or Layer(own, None)
 
     def _attention_cost(self, key: object, given: dict[str, Any], out: Tensor) -> _Costed:
@@ -208,8 +223,10 @@ class Kernels:
         return cost, out.dtype
 
     def _timer(self, role: Role, path: str | None, cost: object, dtype: object) -> Timer:
-        if role.brick in _BEFORE_OUTPUT or role.brick.endswith(("Projection", "Linear", "Conv")):
-            self._in_attention = role.brick in _BEFORE_OUTPUT
+        if role.brick in _BEFORE_OUTPUT:
+            self._attention_products = self._attention_products or 0
+        elif role.brick.endswith(("Projection", "Linear", "Conv")):
+            self._attention_products = None
         return host_timer(role, path, dtype, cost)
 
 

@@ -28,7 +28,7 @@ from otel_opscope.engines.interface import (
     open_step,
     patch_lock,
 )
-from otel_opscope.engines.torch.compilation import compilations, follows_break, never_compiled
+from otel_opscope.engines.torch.compilation import (back_ends, compilations, follows_break, is_scripted, never_compiled)
 from otel_opscope.engines.torch.compiled.fused import FusedKernel
 from otel_opscope.engines.torch.compiled.fx_graphs import has_only_ops, has_ops, probed_forward
 from otel_opscope.engines.torch.compiled.kernels import Kernels, Operation, operation_of
@@ -42,27 +42,43 @@ from otel_opscope.ops.table import UNNAMED
 
 BREAKS = "GraphBreaks"
 _INDUCTOR = "torch._inductor.output_code"
+_UNREADABLE = "Inductor has written the model's code in a form that we cannot read"
 
 _listening: ContextVar["CompiledPass | None"] = ContextVar("opscope_graphs", default=None)
-_stand_ins: dict[int, StandIn | None] = {}  # by the id of a graph that is alive
+_stand_ins: dict[int, StandIn | str] = {}  # by the id of a graph that is alive; or why it has none
 
 
 class CompiledCode:
-    """What we keep of one model for its compiled code."""
+    """Keeps, for one model, the layers that name its kernels and whether any can be seen."""
+
+    why_unseen = ""
+    """Why the latest look saw no kernels, in words for the report."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
         self._layers: Layers | None = None
         self._misses, self._to_skip = Counter[str](), Counter[str]()
 
-    def note_look(self, kind: str, *, saw_kernels: bool) -> None:
-        """A kind of step that goes on showing nothing is tried ever more rarely."""
-        self._misses[kind] = 0 if saw_kernels else self._misses[kind] + 1
+    def note_look(self, kind: str, why_unseen: str) -> None:
+        """Records a detailed call. A kind of step that goes on showing nothing is tried ever more
+        rarely. `why_unseen` is empty if kernels were seen."""
+        self.why_unseen = why_unseen
+        self._misses[kind] = self._misses[kind] + 1 if why_unseen else 0
         self._to_skip[kind] = 4 ** self._misses[kind] // 16
 
     def is_worth_a_look(self, kind: str) -> bool:
         self._to_skip[kind] -= 1
         return self._to_skip[kind] < 0
+
+    def why_no_graph(self) -> str:
+        """Explains a compiled call in which none of Inductor's graphs ran."""
+        if (model := self._model()) is not None and is_scripted(model):
+            return "the model is TorchScript, whose ops cannot be timed"
+        if (names := back_ends()) and "inductor" not in names:
+            return f"the model's back end ({', '.join(sorted(names))}) is not Inductor"
+        if len(names) > 1:
+            return "the model is compiled, and ran no graph of Inductor's"
+        return "the model is under torch.compile, but Dynamo has left it uncompiled"
 
     def kernels(self) -> Kernels | None:
         if (not self._layers or self._layers.is_stale) and (model := self._model()) is not None:
@@ -77,6 +93,8 @@ class CompiledPass:
     """None until a graph has run whose kernels can be timed."""
     is_whole = True
     """False once some compiled call has done work that was not seen."""
+    why_hidden = ""
+    """Why the kernels of one of Inductor's graphs could not be timed."""
     _outer: "CompiledPass | None" = None
     _patch: Patch | None = None
 
@@ -89,7 +107,8 @@ class CompiledPass:
         """
         self._costed = costed
         self._expects_inductor = is_compiled and "torch._dynamo" in sys.modules
-        self._step, self._code, self._compilations = step, code, compilations()
+        self._step, self._code = step, code
+        self._compilations = self._compilations_at_first = compilations()
         self.first_call = len(step.calls or ())
         self._rests: dict[Call | None, str] = {}
         """For a call that graphs have run in, what the rest of its time is."""
@@ -111,6 +130,14 @@ class CompiledPass:
             with patch_lock():
                 patch.release()
 
+    def withdraw_if_compiled(self) -> None:
+        """Takes a step that has compiled anything out of the sample, if it stands for others.
+
+        They compiled nothing, and its one long wait would be multiplied by their number.
+        """
+        if (self._step.weight or 0) > 1 and compilations() != self._compilations_at_first:
+            self._step.weight, self._step.is_no_sample = 0, True
+
     def timer_of_rest(self, call: Call | None, path: str | None = None) -> Timer | None:
         """For a call of compiled code that is ending. None if what it did was not seen."""
         brick, before = self._rests.pop(call, UNNAMED), self._compilations
@@ -127,17 +154,13 @@ class CompiledPass:
         self._step.scope.is_compiled = True
         if around.timer in self._costed:
             return None
-        if around.weight > 1 and not self.kernels and compilations() != self._compilations:
-            # A step that has compiled cannot stand for others, unless eager layers keep it.
-            self.is_whole, self._rests[around] = False, COMPILING_BRICK
-            return None
         if id(graph) not in _stand_ins:
-            _stand_ins[id(graph)] = None  # also if the next line fails
+            _stand_ins[id(graph)] = _UNREADABLE  # stays if reading it fails
             weakref.finalize(graph, _stand_ins.pop, id(graph), None).atexit = False
             _stand_ins[id(graph)] = _stand_in_for(graph)
         earlier, self._rests[around] = self._rests.get(around), UNNAMED
-        if (stand_in := _stand_ins[id(graph)]) is None:
-            self.is_whole = False
+        if isinstance(stand_in := _stand_ins[id(graph)], str):
+            self.is_whole, self.why_hidden = False, stand_in
             return None
         probed = Probe(_timer(WRAPPERS), stand_in.like(graph.current_callable), None, None)
         if earlier != UNNAMED:
@@ -190,16 +213,20 @@ def _timer(brick: str, path: str | None = None) -> Timer:
     return host_timer(Role(brick), path, None, None)
 
 
-def _stand_in_for(graph: Any) -> StandIn | None:
-    """None for code on a device, and for `cpp_wrapper`, whose kernels no Python calls."""
+def _stand_in_for(graph: Any) -> StandIn | str:
+    """Makes the graph's stand-in, or says why it can have none."""
     call = graph.current_callable
     names = getattr(call, "__globals__", {})
-    if set(graph.device_types) - {"cpu"} or names.get("call") != call or "inductor_entry" in names:
-        return None
+    if set(graph.device_types) - {"cpu"}:
+        return "the model's inputs are on the CPU, and its compiled code runs on another device"
+    if "inductor_entry" in names:
+        return "the model is compiled with cpp_wrapper, so no Python calls its kernels"
+    if names.get("call") != call:
+        return _UNREADABLE
     try:
         return StandIn(names, graph.source_code, _probe)
     except LookupError:
-        return None
+        return _UNREADABLE
 
 
 def _probe(target: Callable[..., Any], kernel: Any) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """Finds the layer that a kernel works for, in code where no module is called."""
 
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -79,11 +79,18 @@ class Layers:
         }
 
 
-def take_by_widths(unused: list[Layer], k: int, n: int) -> Layer | None:
-    """For a repacked or cast weight: the first layers of those widths that have yet to run.
+def take_by_widths(unused: list[Layer], k: int, n: int, *, has_attended: bool) -> Layer | None:
+    """Names a product whose weight was repacked or cast, after the first layers of its widths that
+    have yet to run. Layers that look alike may run in another order, so the answer has no path.
 
-    Layers that look alike may run in another order, so the answer has no path.
+    Some never run, as cross-attention's key and value do not once they are cached. `has_attended`
+    keeps the order true: an output projection comes after attention, and never before it.
     """
+    if has_attended:
+        alike = (each for each in unused if each.widths == (k, n))
+        inputs = [*takewhile(lambda each: each.role.brick == "QkvProjection", alike)]
+        if len(inputs) > 1:  # one alone may be a gate on the result
+            unused[:] = [each for each in unused if each not in inputs]
     for at, first in enumerate(unused):
         if not (first.widths and first.widths[0] == k):
             continue
@@ -93,7 +100,8 @@ def take_by_widths(unused: list[Layer], k: int, n: int) -> Layer | None:
             brick = _JOINED.get(bricks) if count > 1 else bricks[0]
             if brick and n == sum(x.widths[1] for x in group if x.widths and x.widths[0] == k):
                 del unused[at : at + count]
-                return Layer(Role(brick), None)
+                is_doubtful = brick == "OutputProjection" and not has_attended
+                return Layer(Role("Linear" if is_doubtful else brick), None)
     return None
 
 

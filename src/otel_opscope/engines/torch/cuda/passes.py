@@ -15,6 +15,13 @@ from otel_opscope.engines.torch.cuda.weights import weights_of
 _WARM_UP_STEPS = 3
 
 
+def why_untimed() -> str:
+    """Why a compiled model that is not on the CPU has no bricks; empty if it may get some."""
+    if gpu.level == "full":
+        return ""
+    return "the model is compiled for a GPU. On one of NVIDIA's, set OPSCOPE_DEVICE_TIMING=full"
+
+
 class DevicePass:
     """Times a model's pass on the GPU, when its inputs or weights are not on the host."""
 

@@ -71,6 +71,13 @@ def code_of(module: nn.Module) -> Code:
     return _known[owner]
 
 
+def values_named_by(module: nn.Module) -> Iterator[object]:
+    """The globals and attributes that its code mentions, such as functions that it may call."""
+    for namespace, names in code_of(module).bodies:
+        for scope in (namespace, vars(module), vars(type(module))):
+            yield from (scope[name] for name in names if name in scope)
+
+
 def _read(owner: type, forward: object) -> Code:
     names: dict[str, None] = {}
     operators: set[str] = set()

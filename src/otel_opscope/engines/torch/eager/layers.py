@@ -1,6 +1,7 @@
 """Recognises the modules that are one op by themselves, whatever model holds them."""
 
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from otel_opscope.engines.torch.eager import operands
-from otel_opscope.engines.torch.eager.bytecode import code_of
+from otel_opscope.engines.torch.eager.bytecode import code_of, values_named_by
 from otel_opscope.engines.torch.eager.operands import Reader, linear_widths
 from otel_opscope.engines.torch.tensors import own_parameters
 from otel_opscope.ops.table import op_rule
@@ -130,6 +131,12 @@ def expert_count(module: nn.Module) -> int:
     widens = len(stacks) > 1 and any(each.shape[1] != each.shape[2] for each in stacks)
     is_experts = "Expert" in type(module).__name__ or (widens and not attends)
     return len(stacks[0]) if is_experts else 0
+
+
+def runs_package(module: nn.Module) -> bool:
+    """Whether its code calls an AOTInductor package, whose weights and kernels cannot be seen."""
+    kind = getattr(sys.modules.get("torch.export.pt2_archive._package"), "AOTICompiledModel", None)
+    return kind is not None and any(type(each) is kind for each in values_named_by(module))
 
 
 def does_nothing(module: nn.Module) -> bool:

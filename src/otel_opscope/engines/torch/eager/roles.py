@@ -8,7 +8,7 @@ from torch import nn
 
 from otel_opscope.engines.torch.compilation import came_from_dynamo, is_compiled, is_scripted
 from otel_opscope.engines.torch.eager import projections
-from otel_opscope.engines.torch.eager.bytecode import code_of
+from otel_opscope.engines.torch.eager.bytecode import code_of, values_named_by
 from otel_opscope.engines.torch.eager.layers import (
     ATTENTION_CALLS,
     EXPERTS,
@@ -18,6 +18,7 @@ from otel_opscope.engines.torch.eager.layers import (
     expert_count,
     is_linear,
     layer_role,
+    runs_package,
 )
 from otel_opscope.engines.torch.eager.operands import linear_widths
 from otel_opscope.engines.torch.tensors import child_or_self, own_parameters
@@ -47,12 +48,7 @@ class Roles:
 
     @property
     def calls_compiled_code(self) -> bool:
-        for module in self.callers:
-            for namespace, names in code_of(module).bodies:
-                for scope in (namespace, vars(module), vars(type(module))):
-                    if any(came_from_dynamo(scope[name]) for name in names if name in scope):
-                        return True
-        return False
+        return any(came_from_dynamo(x) for each in self.callers for x in values_named_by(each))
 
     def _visit(self, module: nn.Module, path: str, within: str | None) -> None:
         """Everything `within` an adapter or a list of experts belongs to that one brick."""
@@ -117,8 +113,8 @@ class Roles:
         if is_trunk or hasattr(type(block), "base_model_prefix"):
             return None
         is_root = block is self._model
-        is_mixer = projections.is_mixer(block, found)
-        if is_mixer or code.multiplies_matrices or code.mentions("weight") or own_parameters(block):
+        has_own_work = projections.is_mixer(block, found) or runs_package(block)
+        if has_own_work or code.multiplies_matrices or code.mentions("weight") or own_parameters(block):
             return None if is_root else replace(own_name, category="FFN" if feed_forward else None)
         if feed_forward and not holds_attention and "+" not in code.operators:
             return Role("Activation")

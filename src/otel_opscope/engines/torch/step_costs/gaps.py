@@ -15,7 +15,7 @@ from otel_opscope.engines.torch.compilation import is_scripted
 from otel_opscope.engines.torch.eager.bytecode import code_of
 from otel_opscope.engines.torch.eager.costing import call_cost
 from otel_opscope.engines.torch.eager.inline_ops import InlineOps
-from otel_opscope.engines.torch.eager.layers import is_linear
+from otel_opscope.engines.torch.eager.layers import is_linear, runs_package
 from otel_opscope.engines.torch.eager.roles import Found
 from otel_opscope.engines.torch.tensors import stored_bytes
 
@@ -43,7 +43,7 @@ class Gaps:
         at = {path: module for module, (path, _) in roles.items()}
         for module, (path, role) in roles.items():
             has_formula = bool(role and call_cost(role))
-            if not (has_formula or _is_packed(module) or any(True for _ in _matrices(module))):
+            if not (has_formula or _hides_weights(module) or any(True for _ in _matrices(module))):
                 continue
             # A module with no role runs inside the nearest brick, and a block may borrow a weight.
             above = path.rpartition(".")[0]
@@ -94,7 +94,7 @@ def _weighed(holders: Iterator[_Holder], ops: InlineOps | None) -> dict[str, flo
     for holder in holders:
         if (module := holder.module()) is None:
             continue
-        if _is_packed(module):
+        if _hides_weights(module):
             gaps[holder.brick] = inf
         for matrix in _matrices(module):
             if not (ops and ops.has_read(matrix)):
@@ -112,11 +112,11 @@ def _matrices(module: nn.Module) -> Iterator[Tensor]:
             yield each
 
 
-def _is_packed(module: nn.Module) -> bool:
-    """torch's own int8 layers hold their weights where no size can be read without a copy.
-    Those inside TorchScript are in no layer that we can see."""
+def _hides_weights(module: nn.Module) -> bool:
+    """Whether it has weights that cannot be sized or costed: those of torch's own int8 layers,
+    which only a copy would show, and those inside TorchScript or an AOTInductor package."""
     if is_scripted(module):
         return any(map(is_matrix, module.parameters()))
-    return not {"_packed_params", "_all_weight_values"}.isdisjoint(
+    return runs_package(module) or not {"_packed_params", "_all_weight_values"}.isdisjoint(
         {*vars(module), *module._modules}
     )
