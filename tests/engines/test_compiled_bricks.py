@@ -38,6 +38,7 @@ GRAPH_CALL = CompiledFxGraph.__call__
 
 @pytest.fixture(autouse=True, scope="module")
 def _own_compilations():
+    torch.set_num_threads(1)  # as each test has it, since compiled code guards on that
     torch._dynamo.reset()
     with config.patch(compile_threads=1):
         yield

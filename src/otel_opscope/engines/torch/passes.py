@@ -53,8 +53,8 @@ class InstrumentedModel:
         self.model = ref(model, lambda _: self.everything.discard(self))
         self.rename(name)
         self.generates = any(map(can_generate, model.modules()))
-        self.probes, self.learner = Probes(model), CostLearner(model)
-        self.compiled_code = CompiledCode(model)
+        self.probes, self.compiled_code = Probes(model), CompiledCode(model)
+        self.learner = CostLearner(model, self.compiled_code.survey)
         self.compiled_on: int | None = None
         """The thread that last ran it compiled."""
         self.modules: list[ref[nn.Module]] = []

@@ -22,7 +22,8 @@ _SIGNATURE = re.compile(r"void\s+kernel\(([^)]*)\)")
 _PARAMETER = re.compile(r"(\w+)\s*(?:,|$)")
 _ALIAS = re.compile(r"auto (\w+_ptr\d+) = (\w+_ptr\d+);")
 _LOOP_OR_ACCESS = re.compile(
-    r"for\(int64_t x(\d+)=[^;]*; *x\d+<([^;]*);|(store\()?\b(\w+_ptr\d+)(?:\[| \+ )(?=static_cast)"
+    r"for\(int64_t x(\d+)=[^;]*; *x\d+<([^;]*);|"
+    r"(store\()?\b((?:in|out|in_out)_ptr\d+)(?:\[| \+ )(?=static_cast)"
 )
 _BRACKET = re.compile(r"[()]")
 _NOT_PYTHON = re.compile(r"static_cast<int64_t>|(?<=\d)L+\b|\b(c10|std)::")
@@ -75,7 +76,7 @@ class FusedKernel:
         self._kind = "FusedAttention" if "query" in self.parameters else next(kinds, "")
         jobs = [brick for brick, ops in _IN_ATTENTION.items() if _has(name, ops)]
         self._in_attention = jobs[0] if len(jobs) == 1 else "AttentionGlue"
-        self._otherwise = _by_arithmetic(source)
+        self._otherwise = _by_arithmetic(source) if self._kind in ("", "AttentionSoftmax") else ""
         self._accesses: dict[str, dict[str, list[CodeType]]] = defaultdict(dict)
         """For a pointer and each of its indices, the extents of the loops that move that index."""
         self._read_first: dict[str, bool] = {}

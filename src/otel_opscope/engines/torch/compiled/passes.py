@@ -33,11 +33,12 @@ from otel_opscope.engines.torch.compiled.fused import FusedKernel
 from otel_opscope.engines.torch.compiled.fx_graphs import has_only_ops, has_ops, probed_forward
 from otel_opscope.engines.torch.compiled.kernels import Kernels, Operation, operation_of
 from otel_opscope.engines.torch.compiled.stand_ins import StandIn
-from otel_opscope.engines.torch.compiled.weights import Layer, Layers
+from otel_opscope.engines.torch.compiled.weights import Layer, Layers, all_roles
 from otel_opscope.engines.torch.eager.costing import host_timer
 from otel_opscope.engines.torch.eager.dispatcher import unheard
 from otel_opscope.engines.torch.eager.functions import Shared
 from otel_opscope.engines.torch.eager.layers import WRAPPERS, Role
+from otel_opscope.engines.torch.eager.roles import Found
 from otel_opscope.ops.table import UNNAMED
 
 BREAKS = "GraphBreaks"
@@ -80,9 +81,14 @@ class CompiledCode:
             return "the model is compiled, and ran no graph of Inductor's"
         return "the model is under torch.compile, but Dynamo has left it uncompiled"
 
+    def survey(self, model: nn.Module) -> Found:
+        """Finds the layers anew. This is slow, so step costs are learnt from the same answer."""
+        self._layers = Layers(roles := all_roles(model))
+        return roles.found
+
     def kernels(self) -> Kernels | None:
         if (not self._layers or self._layers.is_stale) and (model := self._model()) is not None:
-            self._layers = Layers(model)
+            self.survey(model)
         return Kernels(self._layers) if self._layers else None
 
 

@@ -23,6 +23,11 @@ _JOINED = {
 }
 
 
+def all_roles(model: nn.Module) -> Roles:
+    """Surveys the model, with the modules inside its compiled parts."""
+    return Roles(model, times_attention=False, enters_compiled=True)
+
+
 class Layer(NamedTuple):
     role: Role
     path: str | None
@@ -31,10 +36,9 @@ class Layer(NamedTuple):
 
 
 class Layers:
-    """A model's, which it holds only weakly."""
+    """Finds a model's layers by their weights' addresses or names. It holds them only weakly."""
 
-    def __init__(self, model: nn.Module) -> None:
-        roles = Roles(model, times_attention=False, enters_compiled=True)
+    def __init__(self, roles: Roles) -> None:
         self.groups_by_width = roles.groups_by_width
         self.linear: list[Layer] = []
         self.by_name: dict[tuple[str, str], Layer] = {}

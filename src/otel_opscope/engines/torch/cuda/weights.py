@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from otel_opscope.engines.torch.compiled.weights import Layer, Layers
+from otel_opscope.engines.torch.compiled.weights import Layer, Layers, all_roles
 from otel_opscope.engines.torch.cuda.recording import Weights
 from otel_opscope.engines.torch.eager.costing import call_cost
 
@@ -20,7 +20,7 @@ def weights_of(models: Iterable[nn.Module | None]) -> Weights:
         if model is None:
             continue
         if (layers := _surveyed.get(model)) is None or layers.is_stale:
-            layers = _surveyed[model] = Layers(model)
+            layers = _surveyed[model] = Layers(all_roles(model))
         found = layers.by_address(products=True)
         products.update({at: (each.role.brick, each.path) for at, each in found.items()})
         groups_by_width.update(layers.groups_by_width)

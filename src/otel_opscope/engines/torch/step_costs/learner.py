@@ -1,7 +1,7 @@
 """Keeps one model's step costs true, as its weights move and as detailed steps check them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import filterfalse
 from weakref import ref
 
@@ -16,7 +16,7 @@ from otel_opscope.engines.torch.eager.inline_ops import InlineOps
 from otel_opscope.engines.torch.eager.layers import WRAPPERS, is_linear
 from otel_opscope.engines.torch.eager.operands import describe, narrow_dtype
 from otel_opscope.engines.torch.eager.probes import Plan
-from otel_opscope.engines.torch.eager.roles import Found, Roles
+from otel_opscope.engines.torch.eager.roles import Found
 from otel_opscope.engines.torch.step_costs.gaps import Gaps, is_matrix
 from otel_opscope.engines.torch.step_costs.seen_shapes import SeenShapes, Shapes
 from otel_opscope.engines.torch.step_costs.structure import Structure, structure_of
@@ -34,8 +34,16 @@ _LIGHT = re.compile("aten::(?!.*rnn)")
 
 
 class CostLearner:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = ref(model)
+    """Gives each of a model's steps its FLOPs and bytes, though none of its ops is timed.
+
+    The cost comes from the model's layers where `structure` knows them, and otherwise from detailed
+    steps with arguments of the same shapes. Detailed steps on a CPU check it, and a cost that they
+    contradict is withdrawn. A model whose layers are replaced keeps its old cost until the next.
+    """
+
+    def __init__(self, model: nn.Module, survey: Callable[[nn.Module], Found]) -> None:
+        """`survey` finds the roles of all the model's modules, where no plan of probes has them."""
+        self._model, self._survey = ref(model), survey
         self.costs = StepCosts()
         self.stack: Structure | None = None
         """Its structure, if it takes tokens and its cost is linear in their `Work`."""
@@ -116,7 +124,7 @@ class CostLearner:
         self.stack, self.costs.is_linear, self.knows_layers = None, False, False
 
     def _learn(self, model: nn.Module, roles: Found | None, cast: torch.dtype | None) -> None:
-        roles = roles or Roles(model, times_attention=False, enters_compiled=True).found
+        roles = roles or self._survey(model)
         costed = [each for each, (_, role) in roles.items() if role and call_cost(role)]
         held = [each for each in (*model.parameters(), *model.buffers()) if is_matrix(each)]
         floats = (each.dtype for each in model.parameters() if each.is_floating_point())
