@@ -1,4 +1,4 @@
-"""Bricks inside SmolLM2 under torch.compile: what they cost, and how true they are."""
+"""Bricks inside SmolLM2 under torch.compile: their overhead, and how true they are."""
 
 import argparse
 import os
@@ -172,15 +172,15 @@ def _costs(model: Any, eager_flops: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=480, help="for the cost of leaving us on")
-    parser.add_argument("--cost-only", action="store_true", help="end after that")
+    parser.add_argument("--seconds", type=float, default=480, help="for the overhead")
+    parser.add_argument("--overhead-only", action="store_true", help="end after that")
     seconds = (options := parser.parse_args()).seconds
     torch.set_num_threads(1)  # a thread pool would not survive the fork
     print("Compiled generation (SmolLM2-135M, Inductor, a static cache)", flush=True)
     model, eager_flops = compiled_model()
     if seconds:
         _overhead(model, seconds)
-    if options.cost_only:
+    if options.overhead_only:
         return
     os.environ["OTEL_SDK_DISABLED"] = "true"  # a span for every kernel would slow the steps
     opscope.instrument(model)

@@ -16,6 +16,7 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.utils.torch_utils import _encode_layer_name
 from vllm.v1.metrics import perf
 
+from otel_opscope.engines.torch.compiled.passes import CompiledCode
 from otel_opscope.engines.torch.cuda.recording import Recording
 from otel_opscope.engines.torch.cuda.weights import weights_of
 from otel_opscope.engines.torch.served.layers import Lengths, batch
@@ -77,7 +78,7 @@ def call_of(layer, op, *arguments):
     model, calls = nn.ModuleDict({"layer": layer}), Calls()
     with NoKernels(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "is_cpu", False, raising=False)  # the CPU plays the GPU
-        calls.watch_ops(weights_of([model]))
+        calls.watch_ops(weights_of([CompiledCode(model)]))
         try:
             op(*arguments)
         finally:

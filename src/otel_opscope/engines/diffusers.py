@@ -1,4 +1,8 @@
-"""Makes each call of a diffusers pipeline one request. Its models keep their own names."""
+"""Makes each call of a diffusers pipeline one request. Its models keep their own names.
+
+Its operation is judged by its class and parts. All that follows its last step is `postprocess`,
+except on a GPU, where that holds a wait for the device.
+"""
 
 import re
 import sys

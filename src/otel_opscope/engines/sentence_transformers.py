@@ -1,4 +1,4 @@
-"""Makes each call of `encode` or `predict` one request, however many batches it takes."""
+"""Makes each call of sentence-transformers' `encode`, `predict` or `rank` one request."""
 
 import sys
 from typing import Any

@@ -1,4 +1,7 @@
-"""All that we use of Dynamo's private interface. An ImportError here means it has changed."""
+"""Asks Dynamo what is compiled or being traced, and keeps it from compiling our own code.
+
+This is most of what we use of its private interface. An ImportError here means that it has changed.
+"""
 
 import sys
 from collections.abc import Callable
@@ -30,6 +33,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def never_compiled(*, nor_callees: bool) -> Callable[[Function], Function]:
+    """Marks a function so that Dynamo runs it as it is, with or without those that it calls."""
+
     def mark(function: Function) -> Function:
         callees = _FrameAction.SKIP if nor_callees else _FrameAction.DEFAULT
         set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, callees))
@@ -50,6 +55,7 @@ def take_callers_module(context: Any) -> None:
 
 
 def is_compiled(module: nn.Module) -> bool:
+    """Whether calling the module runs code from Dynamo or TorchScript, not its submodules."""
     call = vars(module).get(CALL_SLOT)
     return (
         came_from_dynamo(getattr(call, "inner", call))
@@ -63,6 +69,7 @@ def is_scripted(module: nn.Module) -> bool:
 
 
 def came_from_dynamo(function: object) -> bool:
+    """Whether the function is one that `torch.compile` returned."""
     wraps = callable(function) and hasattr(function, "_torchdynamo_orig_callable")
     return wraps and not getattr(function, "_torchdynamo_disable", False)
 
@@ -80,7 +87,7 @@ def compilations() -> int:
 
 
 def back_ends() -> set[str]:
-    """The names of those that `torch.compile` has been given in this process."""
+    """The names of the back ends that `torch.compile` has been given in this process."""
     given = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
     # `torch.compiler.disable` leaves None there.
     return {getattr(each, "compiler_name", "unnamed") for each in list(given.values()) if each}

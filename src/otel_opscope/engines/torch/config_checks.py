@@ -1,4 +1,7 @@
-"""Notices work that a model need not do. It raises the floor, so no roofline shows it."""
+"""Notices settings that make a model do needless work, such as gradients or an unmerged adapter.
+
+Such work raises the floor too, so no roofline shows it.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -87,7 +90,7 @@ def _learns(module: nn.Module | None) -> bool:
 
 
 def _is_unmerged(layer: nn.Module | None) -> bool:
-    """Of one of PEFT's LoRA layers."""
+    """Whether one of PEFT's LoRA layers still runs its adapter apart."""
     if layer is None or getattr(layer, "merged", False):
         return False
     return not getattr(layer, "disable_adapters", False)
@@ -108,6 +111,6 @@ def _is_quantised(layer: nn.Module | None) -> bool:
 
 
 def _is_eager(model: nn.Module | None) -> bool:
-    """Of a transformers model that has a fused kernel to choose."""
+    """Whether a transformers model uses eager attention, though it has a fused kernel to choose."""
     chosen = getattr(getattr(model, "config", None), "_attn_implementation", None)
     return chosen == "eager" and bool(getattr(model, "_supports_sdpa", False))

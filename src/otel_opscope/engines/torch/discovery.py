@@ -1,4 +1,7 @@
-"""Instruments models as they are first called, in a program that never names them to us."""
+"""Instruments models as they are first called, in a program that never names them to us.
+
+A model that is only called as `model.forward(x)`, or inside a compiled function, is not found.
+"""
 
 import functools
 import sys
@@ -25,6 +28,8 @@ each call must not pay for instrumenting each. After that, one more may be found
 
 
 class _Finder:
+    """Instruments the outermost model round each module that is called for the first time."""
+
     def __init__(self) -> None:
         self._found: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self._paid_until = 0.0
@@ -71,6 +76,7 @@ forget_found = _finder.forget
 
 
 def install(host: Host) -> None:
+    """Gives every module that is made from now on a hook for its first call."""
     FirstCallHook.on_first_call = _finder.on_first_call
     host.on_undo(lambda: setattr(FirstCallHook, "on_first_call", None))
     Entry.on_copy.append(_hook_unless_known)
@@ -89,6 +95,7 @@ def _hook_unless_known(module: nn.Module) -> None:
 
 
 def _hooking_after(name: str) -> Any:
+    """Wraps a method of `nn.Module`, so that the module has a hook once it returns."""
     original = vars(nn.Module)[name]
 
     @functools.wraps(original)
@@ -108,7 +115,10 @@ def _hooking_after(name: str) -> Any:
 
 
 def _weight_count(model: nn.Module) -> int:
-    """A module with no weights is no model, though it may keep statistics, as an observer does."""
+    """Counts a module's weights, or gives 1 if all are packed.
+
+    A module with none is no model, though it may keep statistics, as an observer does.
+    """
     parts = list(model.modules())
     weights = (each for part in parts for each in part._parameters.values() if each is not None)
     counts = (1 if nn.parameter.is_lazy(each) else each.numel() for each in weights)

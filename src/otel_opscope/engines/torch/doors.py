@@ -1,4 +1,7 @@
-"""The parts of a model that are called without going through the model, and so need an entry."""
+"""Finds a model's doors: the parts that are called without going through the model.
+
+Each door needs an entry of its own. An encoder that `generate` runs by itself is one.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -16,6 +19,8 @@ IMAGE_INPUTS = ("pixel_values", "pixel_values_videos", "flattened_patches")
 
 
 class Door(NamedTuple):
+    """Says how the calls of one such part are counted."""
+
     kind: str | None = None
     """Of its steps, if it is a stage of its own and does not stand for the whole model."""
     is_encoder: bool = False
@@ -25,7 +30,10 @@ WHOLE = Door()
 
 
 def doors_of(root: nn.Module) -> dict[nn.Module, Door]:
-    """`generate` may belong to an inner model, as under PEFT, and calls encoders by itself."""
+    """Finds each of the model's doors.
+
+    `generate` may belong to an inner model, as under PEFT, and calls encoders by itself.
+    """
     doors: dict[nn.Module, Door] = {}
     writers = [each for each in root.modules() if _writes(each)]
     for module in root.modules():
@@ -52,19 +60,23 @@ def own_generate(kind: type) -> FunctionType | None:
 
 
 def names_in(function: Any) -> tuple[str, ...]:
-    """The attributes and globals that its code mentions."""
+    """The attributes and globals that a function's code mentions."""
     return getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ())
 
 
 def _writes(module: nn.Module) -> bool:
+    """Whether the module has a `generate` that we follow."""
     return hasattr(type(module), "generate") and bool(
         can_generate(module) or own_generate(type(module))
     )
 
 
 def _encoders(writer: Any) -> Iterator[tuple[nn.Module, Door]]:
-    """An encoder of text reads the prompt, and one beside a language model only adds to it. Both
-    stay in the prefill. Any other is a step of its own."""
+    """Finds the encoders of a model that generates.
+
+    An encoder of text reads the prompt, and one beside a language model only adds to it. Both stay
+    in the prefill. Any other is a step of its own.
+    """
     if can_generate(writer) and writer.config.is_encoder_decoder:
         encoder = writer.get_encoder()
         if encoder is not writer and _perceives(encoder):
@@ -83,7 +95,7 @@ def _encoders(writer: Any) -> Iterator[tuple[nn.Module, Door]]:
 
 
 def _perceives(part: nn.Module) -> bool:
-    """Whether it reads images or sound."""
+    """Whether the part reads images or sound."""
     is_main = getattr(type(part), "main_input_name", None) in (*SOUND_INPUTS, *IMAGE_INPUTS)
     return is_main or "text" not in getattr(type(part), "input_modalities", "text")
 
@@ -93,7 +105,7 @@ def _is_trunk(part: nn.Module, writer: nn.Module) -> bool:
 
 
 def _stages(writer: nn.Module) -> Iterator[tuple[nn.Module, Door]]:
-    """The parts that its own `generate` names, such as a Q-Former or a vocoder."""
+    """Finds the parts that a model's own `generate` names, such as a Q-Former or a vocoder."""
     names = names_in(own_generate(type(writer)))
     for name, part in writer.named_children():
         if name in names and not _is_trunk(part, writer) and (weights := _matrix_count(part)):

@@ -1,4 +1,7 @@
-"""The one object that stays on an instrumented module, and sees each of its calls."""
+"""The one object that stays on an instrumented module, and sees each of its calls.
+
+It is not a hook, and `forward` is not replaced, so a direct call of `forward` goes unseen.
+"""
 
 import sys
 import weakref
@@ -50,8 +53,11 @@ def entry_of(module: object) -> "Entry | None":
 
 
 class Entry(PlainCaller):
-    """Sits in a module's call slot. Copying the module's `__dict__` copies it too, so it asks whose
-    call it has got. The C recorder counts most calls before they reach `__call__`."""
+    """Sits in a module's call slot, and tells an observer of the start and end of each call.
+
+    Copying the module's `__dict__` copies the entry too, so it asks whose call it has got. The C
+    recorder counts most calls before they reach `__call__`.
+    """
 
     __slots__ = ("door", "is_root", "signature")
     instrumented: InstrumentedModel
@@ -76,13 +82,17 @@ class Entry(PlainCaller):
         self.offer_shortcut()
 
     def offer_shortcut(self) -> None:
-        """If a first tensor says all that there is to count, and no loop will call the module."""
+        """Lets the C recorder count plain steps by itself, where it can.
+
+        It can if the first tensor says all that there is to count, and no loop will call the
+        module.
+        """
         is_simple = self.signature.batch_first and not self.signature.may_take_text
         is_simple = is_simple and not (self.instrumented.generates or self.door.kind)
         self.plain_steps = self.instrumented.counted.steps("forward") if is_simple else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For modules whose own `__getstate__` keeps the slot: copies get None."""
+        """Pickles as None, for modules whose own `__getstate__` keeps the slot."""
         return type(None), ()
 
     @never_compiled(nor_callees=False)
@@ -118,6 +128,7 @@ class Entry(PlainCaller):
         return result
 
     def _observer(self, module: nn.Module) -> CallObserver | None:
+        """Chooses what counts this call of the whole model; None if nothing does."""
         if (loop := current_loop.get()) and loop.instrumented is self.instrumented:
             return None if loop.ignores_calls else loop
         if not is_enabled():
@@ -134,6 +145,7 @@ class Entry(PlainCaller):
         return None
 
     def _observer_of_part(self, module: nn.Module) -> CallObserver | None:
+        """Chooses what counts this call of an encoder or another door."""
         if not is_enabled() or is_recording():
             return None
         loop, running = current_loop.get(), running_pass()

@@ -23,6 +23,8 @@ from otel_opscope.engines.torch.passes import InstrumentedModel
 
 
 class FirstCallHook:
+    """Reports a module's first call to `on_first_call`, and then runs that call."""
+
     __slots__ = ("inner", "module")
     on_first_call: ClassVar[Callable[[nn.Module], None] | None] = None
 
@@ -32,7 +34,7 @@ class FirstCallHook:
         """What `Module.compile` put in the slot."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For modules whose own `__getstate__` keeps the slot: copies get None."""
+        """Pickles as None, for modules whose own `__getstate__` keeps the slot."""
         return type(None), ()
 
     @never_compiled(nor_callees=False)
@@ -55,7 +57,7 @@ def add_hook(module: nn.Module) -> None:
 
 
 def remove_hook(module: nn.Module) -> None:
-    """The slot stays, since compiled code may guard on the names in a module's dictionary."""
+    """Empties the slot, which stays: compiled code may guard on the names in a `__dict__`."""
     if isinstance(hook := getattr(module, CALL_SLOT, None), FirstCallHook):
         object.__setattr__(module, CALL_SLOT, hook.inner)
 
@@ -73,7 +75,7 @@ def run_hook(module: nn.Module) -> None:
 
 
 def instrumented_as(model: nn.Module) -> InstrumentedModel | None:
-    """For an engine that meets a model, perhaps before its first call."""
+    """What we keep for a model. One that awaits its first call is instrumented now."""
     if (entry := entry_of(model)) is None:
         if isinstance(stranger := vars(model).get(CALL_SLOT), Entry):
             stranger.give_way(model)

@@ -1,4 +1,8 @@
-"""A call of the model outside `generate`. Its arguments say what kind of step it is."""
+"""Counts a call of the model outside `generate`, as the kind of step that its arguments show.
+
+One new token on a cache is a `decode`. Any other call of a model that generates is a `prefill`,
+unless it has labels or no cache. All the rest are `forward` steps.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -31,6 +35,8 @@ class CallObserver(Protocol):
 
 
 class Shape(NamedTuple):
+    """The kind and size of the step that a call makes."""
+
     kind: str
     sequences: int | None = None
     context_tokens: int | None = None
@@ -45,7 +51,10 @@ def cache_in(given: Mapping[str, Any]) -> Any:
 
 
 def cached_length(cache: Any) -> int | None:
-    """None if asking would wait for a device, or if the cache keeps no positions."""
+    """How many positions a transformers cache holds.
+
+    None if asking would wait for a device, or if the cache keeps no positions.
+    """
     try:
         length = 0 if cache is None else cache.get_seq_length()
     except ValueError:  # it holds only recurrent states
@@ -54,7 +63,10 @@ def cached_length(cache: Any) -> int | None:
 
 
 def logit_rows(rows: int, width: int, kept: object) -> int:
-    """`kept` is the call's `logits_to_keep`: some last columns, their indices, or 0 for all."""
+    """How many rows of logits a call computes.
+
+    `kept` is its `logits_to_keep`: some last columns, their indices, or 0 for all.
+    """
     columns = kept.numel() if isinstance(kept, Tensor) else kept if type(kept) is int else 0
     return rows * min(width, columns or width)
 
@@ -92,6 +104,8 @@ class Signature:
 
 
 class Forward(Pass):
+    """A pass that reads its step's kind, size and tokens from the call's arguments."""
+
     _new_cache = False
     _text: _Text | None = None
     _tokens: tuple[int, int] | None = None
@@ -140,7 +154,10 @@ class Forward(Pass):
         add_upkeep(since_ns)
 
     def _work(self, text: _Text, context: int | None) -> Work | None:
-        """A mask that is on a device is not read, and its padding counts as if it were tokens."""
+        """The counts that a stack's cost is linear in; None if the model is no stack.
+
+        A mask that is on a device is not read, and its padding counts as if it were tokens.
+        """
         if (stack := self.instrumented.learner.stack) is None:
             return None
         if stack.has_lm_head and not self._signature.is_pretrained:  # it may not call the head
@@ -160,6 +177,8 @@ class Forward(Pass):
         return work if stack.is_causal else work._replace(pairs=width * keys)
 
     def _count_late(self, counts: Readback, credited: Pass) -> None:
+        """Credits a prompt's tokens to a pass once the GPU has sent their number."""
+
         def count(values: list[int]) -> None:
             credited.add_prompt(values[0], values[1] if credited is self else None)
             if self._positions and self.owns_step and self.step:
@@ -172,6 +191,7 @@ class Forward(Pass):
             counts.after(credited.step, count)
 
     def _await_decode(self, result: object, credited: Pass) -> None:
+        """Remembers the cache that a prefill returned, so that a decode from it credits a token."""
         if self._new_cache and isinstance(result, (dict, tuple)):
             for part in result.values() if isinstance(result, dict) else result:
                 if hasattr(part, "get_seq_length"):
@@ -183,6 +203,7 @@ class Forward(Pass):
     def _read(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Shape, tuple[int, int] | None]:
+        """Gives the call's step, and its input and output tokens if they are known now."""
         signature = self._signature
         given = named_arguments(signature.names, args, kwargs)
         if len(args) == 1 and isinstance(args[0], Mapping):  # as sentence-transformers passes them
@@ -239,6 +260,7 @@ class Forward(Pass):
         return shape, None if read is None else (0 if is_encoded else read, 0)
 
     def _batch_in(self, args: Any, kwargs: Any) -> Shape:
+        """Gives the step of a call with no tokens, whose first tensor has the batch size."""
         if (first := next(tensors_in((args, kwargs)), None)) is None:
             return Shape(self._kind)
         given = next(iter((*args, *kwargs.values())))
@@ -249,7 +271,7 @@ class Forward(Pass):
 
 
 class Stage(Forward):
-    """A part that is a step by itself, as Whisper's encoder is. It has items, and no tokens."""
+    """A call of a part that is a step by itself, such as Whisper's encoder. It has no tokens."""
 
     def __init__(self, instrumented: InstrumentedModel, signature: Signature, kind: str) -> None:
         super().__init__(instrumented, signature)
@@ -260,7 +282,7 @@ class Stage(Forward):
 
 
 class EncoderPhase:
-    """An encoder inside a step that also runs the decoder. On a device it is not timed."""
+    """Times an encoder as a phase of a step that also runs the decoder, unless on a device."""
 
     _start_ns = 0
 
@@ -285,7 +307,7 @@ class EncoderPhase:
 
 
 class InnerForward(Forward):
-    """A generating part, called by its model's own `forward`. Its tokens go to that step."""
+    """Credits an outer step with the tokens of a generating part that its `forward` calls."""
 
     def __init__(self, outer: Pass, signature: Signature) -> None:
         super().__init__(outer.instrumented, signature)
@@ -307,10 +329,10 @@ class InnerForward(Forward):
 
 
 def _unmasked(mask: object, rows: int, start: int, end: int) -> int | None:
-    """The tokens in these columns that are not padding. A mask for each pair marks no padding."""
+    """Counts the tokens in these columns that are not padding. A mask for each pair marks none."""
     if not isinstance(mask, Tensor) or mask.dim() != 2:
         return rows * (end - start)
     if not has_values(mask):
         return None
-    is_whole = not start and end >= mask.shape[1]  # a slice costs as much as the count
+    is_whole = not start and end >= mask.shape[1]  # a slice takes as long as the count
     return int((mask if is_whole else mask[:, start:end]).count_nonzero())

@@ -1,4 +1,8 @@
-"""`instrument` and `uninstrument`, as exact opposites."""
+"""Instruments a torch model, and undoes that exactly.
+
+The model and its doors get an `Entry`, and other submodules an empty slot. What is patched outside
+the model stays for as long as any model is instrumented.
+"""
 
 import functools
 import gc
@@ -29,7 +33,11 @@ _finders: set[Host] = set()
 
 
 def instrument(model: nn.Module, name: str | None, *, finds_wrappers: bool = True) -> None:
-    """`finds_wrappers` searches the heap for what `torch.compile` has already made of the model."""
+    """Starts timing a model, or renames one that is timed already.
+
+    `finds_wrappers` searches the heap for what `torch.compile` has already made of the model. A
+    model with forward hooks that compiled code has inlined compiles once more.
+    """
     root = _uncompiled(model)
     with patch_lock():
         entry = entry_of(root)
@@ -77,13 +85,13 @@ def uninstrument(model: nn.Module) -> None:
 
 
 def add_door(root: nn.Module, part: nn.Module) -> None:
-    """A call of this part that comes from outside any step is a step of the whole."""
+    """Makes each call of this part that comes from outside any step a step of the whole model."""
     if (entry := entry_of(root)) and entry_of(part) is None:
         _attach(part, entry.instrumented)
 
 
 def host_for(purpose: str) -> Host:
-    """Its changes last while any model is instrumented."""
+    """The holder of our patches for one purpose. They last while any model is instrumented."""
     with patch_lock():
         return _adapted.get(purpose) or _adapted.setdefault(purpose, Host(purpose))
 
@@ -121,7 +129,7 @@ def _release_libraries() -> None:
 
 
 def _instrument_again(module: nn.Module) -> None:
-    """A model whose `__dict__` was overwritten, as when its weights are swapped, lost its entry."""
+    """Gives a new entry to a model whose `__dict__` was overwritten, as in a swap of weights."""
     for earlier in list(InstrumentedModel.everything):
         if earlier.model() is module:
             instrument(module, earlier.name)
@@ -176,6 +184,7 @@ def _attach_wrapper(wrapper: nn.Module, root: nn.Module) -> None:
 
 
 def _keep_entries(host: Host) -> None:
+    """Patches `nn.Module`'s methods that would overwrite or copy an entry, and watches CUDA."""
     compile_in_place, replicate = nn.Module.compile, nn.Module._replicate_for_data_parallel
 
     @functools.wraps(compile_in_place)
@@ -201,6 +210,7 @@ def _keep_entries(host: Host) -> None:
 
 
 def _notice_wrappers(host: Host) -> None:
+    """Patches `torch.compile`, so that its wrapper of an instrumented model gets an entry too."""
     # A module registration hook would do this too, but compiled code guards on those.
     compile_any = torch.compile
 

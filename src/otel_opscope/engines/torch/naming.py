@@ -1,4 +1,4 @@
-"""Which model a module is a part of, and what that model is called if nobody names it."""
+"""Finds which model a module is a part of, and what to call that model if nobody names it."""
 
 import os
 import sys
@@ -12,7 +12,10 @@ from otel_opscope.engines.torch.tensors import child_or_self
 
 
 def name_of(model: nn.Module, *, looks_inside: bool = False) -> str:
-    """With `looks_inside`, a wrapper such as a SentenceTransformer is named after its one model."""
+    """Names a model after its checkpoint, or else its class.
+
+    With `looks_inside`, a wrapper such as a SentenceTransformer is named after its one model.
+    """
     while (compiled := child_or_self(model, "_orig_mod")) is not model:
         model = compiled
     inner = {_source_of(part) for part in model.modules()} - {None} if looks_inside else ()
@@ -21,7 +24,7 @@ def name_of(model: nn.Module, *, looks_inside: bool = False) -> str:
 
 
 def source_label(source: object) -> str | None:
-    """Of the hub id or folder that something was loaded from."""
+    """Turns the hub id or folder that something was loaded from into a label."""
     if isinstance(source, str) and os.path.isdir(source):
         source = os.path.basename(os.path.abspath(source))
     return as_label(source, "name") if source and isinstance(source, str) else None
@@ -32,7 +35,10 @@ def _source_of(model: nn.Module) -> str | None:
 
 
 def outermost_holder(module: nn.Module) -> nn.Module:
-    """Of the modules whose methods are running. Without it, each layer would pass for a model."""
+    """Finds the outermost module that holds this one, among those whose methods are running.
+
+    Without it, each layer would pass for a model.
+    """
     owner, seen = module, {id(module)}
     frame: Any = sys._getframe()
     while frame := frame.f_back:

@@ -1,7 +1,10 @@
-"""A model's own `generate`, as BLIP-2 and Whisper have, is one request.
+"""Makes one request of a model's own `generate`, such as BLIP-2 and Whisper have.
 
 It may run transformers' `generate` many times, and return only some of what that wrote. A counter
 cannot go down, so tokens that may be discarded are held back, and counted from what it returns.
+Except for Whisper, the first inner `generate` is counted as it runs.
+
+It is no request if it returns an iterator, is a coroutine, or is called by `forward`.
 """
 
 from collections.abc import Iterator
@@ -33,7 +36,7 @@ class Ending(NamedTuple):
     padding: int | None
 
     def length_of(self, row: list[int]) -> int:
-        """Up to its first end token and with it, or else up to its padding."""
+        """Counts a row's tokens up to and with its first end token, or else up to its padding."""
         ended = next((at + 1 for at, token in enumerate(row) if token in self.end_tokens), None)
         return ended or self.unpadded(row)
 
@@ -42,6 +45,8 @@ class Ending(NamedTuple):
 
 
 class OwnGenerate(WholeCall):
+    """One call of a model's own `generate`."""
+
     rest = None
     holds_output = False
     """Whether the next generation is to leave its output for us to count."""
@@ -93,7 +98,7 @@ class OwnGenerate(WholeCall):
 
 
 def token_rows(result: Any) -> list[list[int]] | None:
-    """None if what `generate` returned is something else, such as sound."""
+    """The tokens that `generate` returned; None if it returned something else, such as sound."""
     tokens: Any = result.get("sequences") if isinstance(result, dict) else result
     is_text = isinstance(tokens, Tensor) and tokens.dim() == 2 and tokens.dtype in (int32, int64)
     return tokens.tolist() if is_text else None
@@ -110,7 +115,11 @@ def follow(kind: type[nn.Module]) -> None:
 
 
 def _may_be_scripted(kind: type[nn.Module]) -> bool:
-    """TorchScript compiles all that `forward` or an export calls, and can't read a wrapper."""
+    """Whether TorchScript could compile the class's `generate`, in which case it must not be
+    wrapped.
+
+    TorchScript compiles all that `forward` or an export calls, and cannot read a wrapper.
+    """
     names = {name: value for each in kind.__mro__[::-1] for name, value in vars(each).items()}
     methods = {name: value for name, value in names.items() if type(value) is FunctionType}
     reached = ["forward", *(x for x in methods if hasattr(methods[x], "_torchscript_modifier"))]
@@ -120,7 +129,7 @@ def _may_be_scripted(kind: type[nn.Module]) -> bool:
 
 
 def _operation(model: nn.Module) -> str:
-    """A wrapper of the user's has that of the model inside it."""
+    """Names the request by the model's input and output. A wrapper takes its inner model's."""
     known = model if hasattr(type(model), "main_input_name") else None
     if (known := known or next(filter(can_generate, model.modules()), None)) is None:
         return "generate"

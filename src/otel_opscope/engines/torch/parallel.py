@@ -1,4 +1,8 @@
-"""Tensor-parallel ranks run the same steps on the same tokens, so only the first one counts."""
+"""Tells whether this process is a tensor-parallel rank other than the first.
+
+Such ranks run the same steps on the same tokens, so only the first one counts. They are found by
+their device mesh: parallelism that is written by hand looks like replicas.
+"""
 
 from typing import Any
 

@@ -40,6 +40,7 @@ _UNNAMED, _SAMPLING = (op_timer(Op(brick)) for brick in ("Unattributed", "Sampli
 
 
 def can_generate(module: nn.Module) -> bool:
+    """Whether the module has transformers' `generate`."""
     return hasattr(type(module), "_get_stopping_criteria")
 
 
@@ -70,7 +71,7 @@ class InstrumentedModel:
 
 
 def running_pass() -> "Pass | None":
-    """The innermost one. A plain step has none until somebody asks."""
+    """The innermost pass that is running. A plain step has none until somebody asks."""
     if (running := _running.get()) is not None and not running.ended:
         return running
     step = open_step()
@@ -84,7 +85,10 @@ def running_pass() -> "Pass | None":
 
 
 class Pass:
-    """One call of a model. `end` undoes as much as `begin` did, so an interrupt leaks nothing."""
+    """Times one call of a model: it opens or joins a step, places probes, and charges the cost.
+
+    `end` undoes as much as `begin` did, so an interrupt leaks nothing.
+    """
 
     ended = owns_step = counts_prompt = is_plain = _shares = False
     step: Step | None = None
@@ -118,7 +122,7 @@ class Pass:
         self.instrumented = instrumented
 
     def begin_plain(self, kind: str, sequences: int | None, context_tokens: int | None) -> bool:
-        """For work on the host. False if the step will not be plain, and `begin` is needed."""
+        """Opens a plain step on the host. False if the step is not plain, and `begin` is needed."""
         self.step = step = self.instrumented.counted.steps(kind).begin_plain(self, now())
         if step is not None:
             self.kind, self.owns_step, self.is_plain = kind, True, True
@@ -133,7 +137,9 @@ class Pass:
         on_host: bool,
         compiled: bool,
     ) -> None:
-        """With `compiled`, all that runs until `forward_returned` is a call of compiled code.
+        """Opens or joins a step, and gets ready to time its bricks if it is to be detailed.
+
+        With `compiled`, all that runs until `forward_returned` is a call of compiled code.
 
         Without it, the modules that Python calls are bricks, as are any compiled graphs' kernels.
         """
@@ -152,7 +158,7 @@ class Pass:
         if compiled:
             instrumented.compiled_on, step.scope.is_compiled = threading.get_ident(), True
         if not on_host and (model := instrumented.model()) is not None:
-            self.device = DevicePass(step, model, compiled)
+            self.device = DevicePass(step, model, instrumented.compiled_code if compiled else None)
             if compiled and step.is_due:
                 instrumented.compiled_code.why_unseen = why_untimed()
         if step.weight is None:
@@ -198,7 +204,7 @@ class Pass:
     def begin_unseen(
         self, kind: str, sequences: int | None, context_tokens: int | None, start_ns: int
     ) -> None:
-        """For a forward that has already run, by a way that went round us."""
+        """Opens a step for a forward that has already run, by a way that went round us."""
         self.step, self._outer = open_step(), _running.get()
         if self.step is None:
             self.owns_step = True
@@ -206,6 +212,7 @@ class Pass:
             step.sequences, step.context_tokens, step.weight = sequences, context_tokens, 0
 
     def forward_again(self) -> None:
+        """Resumes timing for another forward in the same step, as after an encoder."""
         self._end_sampling()
         self._share(True)
         if self.graphs and self.step and self.step.weight:
@@ -216,6 +223,7 @@ class Pass:
             self.device.forward_again()
 
     def forward_returned(self, *, samples: bool, result: object = None) -> None:
+        """Pauses timing. With `samples`, the time until the next call is the brick `Sampling`."""
         if self.device:
             self.device.forward_returned(samples)
         if self.graphs:
@@ -229,7 +237,7 @@ class Pass:
             self._sampling = (sampling_timer(result) or _SAMPLING)._begin(call.weight)
 
     def _end_compiled_call(self) -> bool:
-        """Its own time is named for what ran in it. False if nothing was timed in it."""
+        """Ends the brick round a compiled call, named for what ran. False if no kernel was seen."""
         call, graphs, step = self._compiled_call, self.graphs, self.step
         self._whole = self._compiled_call = None
         if not (call and graphs and step):
@@ -251,6 +259,7 @@ class Pass:
         return has_bricks
 
     def end_bricks(self) -> None:
+        """Ends every open brick, and takes the probes away. The step stays open."""
         if device := self.device:
             self.device = None
             device.end(self.owns_step)
@@ -281,7 +290,7 @@ class Pass:
             self.step.imply_tokens(input, output)
 
     def add_prompt(self, tokens: int, context_tokens: int | None) -> None:
-        """What a device counted for us, perhaps only after the step had been counted."""
+        """Adds the tokens that a device counted for us, perhaps after the step was counted."""
         if step := self.step:
             if self.owns_step and context_tokens is not None:
                 step.set_context(context_tokens)
@@ -312,6 +321,7 @@ class Pass:
             )
 
     def _charge(self, step: Step, has_cost: bool) -> None:
+        """Gives the step its cost, once a detailed pass has checked what is known of that."""
         learner = self.instrumented.learner
         work, shapes = (self.work, self.shapes) if has_cost else (None, None)
         is_whole = self._first_call is not None and has_cost and not step.omitted
@@ -332,6 +342,7 @@ class Pass:
             learner.costs.charge(step, work)
 
     def _review_model(self) -> None:
+        """Catches up with any change to the model's layers, device or settings."""
         instrumented, step = self.instrumented, self.step
         instrumented.learner.refresh(instrumented.probes.plan, is_held=self.plan is not None)
         if step and self.plan and self.plan.survey.on_host:

@@ -2,7 +2,7 @@
 
 CPython lets the instances of a class share one table of attribute names. A name added later, even
 if deleted again, gives each its own table for good. Those tables are cold at every step, which
-cost a small model 0.5%. So we rebuild each `__dict__` once, on a shared table that has the slot.
+slows a small model by 0.5%. So we rebuild each `__dict__` once, on a shared table with the slot.
 """
 
 import sys

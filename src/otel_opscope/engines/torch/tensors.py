@@ -21,7 +21,7 @@ def tensors_in(value: object, depth: int = _MAX_NESTING) -> Iterator[Tensor]:
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """A distributed tensor has the shape of all its shards together. This is our own shard."""
+    """This rank's shard of a distributed tensor, whose own shape is that of all shards together."""
     return tensor if type(tensor) is Tensor else getattr(tensor, "_local_tensor", tensor)
 
 
@@ -30,14 +30,14 @@ def is_distributed(tensor: Tensor) -> bool:
 
 
 def stored_bytes(tensor: Tensor) -> int:
-    """A quantized tensor subclass reports a float dtype, but is stored as its inner tensors."""
+    """A tensor's bytes. A quantised subclass reports a float dtype, but takes fewer."""
     if flatten := getattr(tensor, "__tensor_flatten__", None):
         return total_bytes(tensors_in([getattr(tensor, name) for name in flatten()[0]]))
     return int(tensor.numel() * tensor.element_size()) + total_bytes(_block_scales(tensor))
 
 
 def _block_scales(weight: Tensor) -> Iterator[Tensor]:
-    """bitsandbytes keeps them on the weight, and may quantize them in turn."""
+    """Finds the scales that bitsandbytes keeps on a weight, which it may quantise in turn."""
     state = getattr(weight, "quant_state", None)
     holders = state, getattr(state, "state2", None)
     return tensors_in([*(getattr(each, "absmax", None) for each in holders)])
@@ -48,7 +48,7 @@ def total_bytes(tensors: Iterable[Tensor]) -> int:
 
 
 def weight_bytes(module: nn.Module) -> int:
-    """Never reads `module.weight`, which a parametrization would compute afresh."""
+    """Sums a layer's own weights. It never reads `weight`, which a parametrization computes."""
     held = chain(module.named_parameters(), module.named_buffers())
     own = (each for name, each in held if "." not in name or name.startswith("parametrizations."))
     return total_bytes(tensor for tensor in own if tensor.dim())
@@ -64,7 +64,7 @@ def child_or_self(module: nn.Module, name: str) -> Any:
 
 
 def has_values(tensor: Any) -> bool:
-    """Whether reading it is an ordinary read: not of a meta, fake or distributed tensor."""
+    """Whether reading the tensor is an ordinary read: it is not meta, fake or distributed."""
     return type(tensor) is Tensor and not tensor.is_meta
 
 

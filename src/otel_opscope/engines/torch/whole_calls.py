@@ -63,7 +63,9 @@ class WholeCall:
         """Calls `serve`, unless the call is not to be counted."""
 
     def close(self, result: object, error: BaseException | None) -> BaseException | None:
-        """The method has returned or raised. This gives the error that its request ends with."""
+        """Hears that the method has returned or raised, and gives the error to end its request
+        with.
+        """
         return error
 
     def serve(self, model: Model, operation: str) -> None:
@@ -87,7 +89,7 @@ class WholeCall:
 
     @never_compiled(nor_callees=True)
     def end(self, result: object, error: BaseException | None) -> None:
-        """An interrupt may come at any point, and then this is called again."""
+        """Ends the call and its request. After an interrupt, this may be called a second time."""
         if (request := self.request) is None:
             return
         since_ns = host_now()
@@ -133,6 +135,7 @@ class _LeftBehind(functools.partial[Any]):
 
 
 def as_request(kind: type[WholeCall]) -> Callable[[Method], Method]:
+    """Makes a decorator under which each call of a method is one `kind` of whole call."""
     new_call: Method | None = _LeftBehind(kind)
 
     def wrap(original: Method) -> Method:
@@ -155,6 +158,7 @@ def as_request(kind: type[WholeCall]) -> Callable[[Method], Method]:
 
 
 def as_phase(name: str) -> Callable[[Method], Method]:
+    """Makes a decorator under which a method is timed as a phase of the open whole call."""
     begin: Method | None = _LeftBehind(_call_between_phases)
 
     def wrap(original: Method) -> Method:
@@ -187,7 +191,10 @@ def as_phase(name: str) -> Callable[[Method], Method]:
 
 @never_compiled(nor_callees=True)
 def _call_between_phases() -> WholeCall | None:
-    """One phase may call another, as an override calls its base. The outer one has the time."""
+    """The open whole call, unless it is in a phase already.
+
+    One phase may call another, as an override calls its base. The outer one has the time.
+    """
     if (call := _outermost.get()) is None or call.is_in_phase:
         return None
     call.phase_start_ns = now()
@@ -199,7 +206,7 @@ def _is(check: Callable[[Method], bool], method: Method) -> bool:
 
 
 def wrap_method(host: Host, kind: type, name: str, wrap: Callable[[Method], Method]) -> None:
-    """Replaces it once, in the class that defines it, if it does its work before it returns."""
+    """Wraps a method once, in the class that defines it. One that is `async` is left alone."""
     with patch_lock():
         owner = next((each for each in kind.__mro__ if name in vars(each)), object)
         method = vars(owner).get(name)
@@ -247,7 +254,7 @@ def wrap_subclasses(host: Host, base: type, wraps: dict[str, Callable[[Method], 
 
 
 def is_timed(model: Any) -> bool:
-    """Whether it is instrumented, or will be at its first call."""
+    """Whether the model is instrumented, or will be at its first call."""
     if not isinstance(model, nn.Module):
         return False
     model = child_or_self(model, "_orig_mod")
@@ -260,8 +267,10 @@ def is_timed(model: Any) -> bool:
 
 
 def counted_as(model: Any) -> Model | None:
-    """What its steps are counted under. Only its first call shows which of its parts to watch, so
-    until then this leaves it as it is."""
+    """What a model's steps are counted under; None if it is not timed.
+
+    It does not instrument the model, since only the first call shows which of its parts to watch.
+    """
     if isinstance(model, nn.Module):
         model = child_or_self(model, "_orig_mod")
         if entry := entry_of(model):

@@ -1,1 +1,1 @@
-"""transformers: `generate`, continuous batching and `transformers serve`."""
+"""Follows transformers' `generate`, pipelines, continuous batching and `transformers serve`."""

@@ -1,4 +1,4 @@
-"""transformers' continuous batching, as steps, requests and exact tokens."""
+"""Counts transformers' continuous batching as steps, requests and exact tokens."""
 
 import logging
 from contextvars import ContextVar
@@ -40,7 +40,7 @@ def finish_reason(written: int, limit: int | None) -> str:
 
 
 class Batcher:
-    """What we know of one manager. Jobs come and are cancelled on any thread."""
+    """Counts the steps and requests of one batching manager. Jobs come and go on any thread."""
 
     def __init__(self, name: str, costs: StepCosts) -> None:
         self.model, self.scheduler, self._costs = Host.model(name), Scheduler(), costs
@@ -81,7 +81,9 @@ class Batcher:
             self.end_step()
 
     def end_step(self, error: BaseException | None = None) -> None:
-        """With asynchronous batching, the tokens that a step collects are its forerunner's."""
+        """Ends the open step. With asynchronous batching, the tokens it collects are its
+        forerunner's.
+        """
         opened, self._open, written, self._written = self._open, None, self._written, 0
         if opened:
             self._last_step, batch, rows = opened
@@ -114,7 +116,10 @@ _adding: ContextVar[list[Any] | None] = ContextVar("opscope_adding", default=Non
 
 
 def wrappers() -> list[tuple[type, str, Any]]:
-    """None at all for a release that we do not know, whose passes then count without tokens."""
+    """Lists each method to wrap, with its class and wrapper.
+
+    It is empty for a release that we do not know, whose passes then count without tokens.
+    """
     try:
         from transformers.generation.continuous_batching import continuous_api as api
 
@@ -150,7 +155,10 @@ def _batcher_of(manager: Any) -> Batcher | None:
 
 
 def _add_request(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The id is chosen in there, and the loop may take the request before it returns."""
+    """Lets `_new_state` admit the request that this call makes.
+
+    Its id is chosen inside the call, and the loop may take the request before that returns.
+    """
     adding: list[Any] = [_batcher_of(self)]
     token = _adding.set(adding)
     try:

@@ -30,6 +30,8 @@ from otel_opscope.engines.transformers.generation import Generation
 
 
 class _ReportingCriteria(StoppingCriteriaList):  # type: ignore[misc]
+    """Stopping criteria that also tell the open `Generation` when tokens have been chosen."""
+
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
         done = StoppingCriteriaList.__call__(self, input_ids, scores, **kwargs)
         if not is_dynamo_compiling():
@@ -46,7 +48,10 @@ Generation.take_answers(_ReportingCriteria)
 
 
 def install(host: Host) -> None:
-    """Dynamo may trace these, and each runs for every request, so they guard themselves."""
+    """Wraps `generate`, and the two methods that show its prompt and its stopping criteria.
+
+    Dynamo may trace the wrappers, and each runs for every request, so they guard themselves.
+    """
     wrappers = {
         "generate": _followed,
         "_get_logits_processor": _noting_prompt,

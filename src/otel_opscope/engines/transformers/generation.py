@@ -1,7 +1,13 @@
-"""One call of transformers' `generate`, as steps and exact tokens.
+"""Counts one call of transformers' `generate` as steps and exact tokens.
 
 Every decoding loop asks its stopping criteria once it has chosen tokens. So a step runs from a
 forward's start to that question, and the answers say which sequences are still being written.
+
+The prompt counts once, without padding or a prefix that is in the cache. Rejected drafts and
+discarded beams do not count, so beam search has its output only when it ends.
+
+On a GPU we wait for the answers only where transformers is about to. Where it runs ahead, as with a
+compiled model, we wait for the first token and at the end, and copy the rest back meanwhile.
 """
 
 from collections.abc import Mapping
@@ -40,7 +46,10 @@ _READ_EVERY_NS = 1_000_000_000
 
 
 class Generation(StepLoop):
-    """Its code runs once a request, and so is cold. The common path makes few calls."""
+    """Follows one call of `generate`, from its prompt to what it returns.
+
+    Its code runs once a request, and so is cold. The common path makes few calls.
+    """
 
     instrumented: InstrumentedModel
     plain_steps: StepCounter | None
@@ -88,7 +97,10 @@ class Generation(StepLoop):
                 self._pass, self._is_counted = running, is_encoded or running.counts_prompt
 
     def prepare(self, config: Any, width: int, prompt: Any, given: Mapping[str, Any]) -> None:
-        """`prompt` is as the caller gave it; `given` is repeated for each beam or sample."""
+        """Reads the generation's settings and its prompt.
+
+        `prompt` is as the caller gave it; `given` is repeated for each beam or sample.
+        """
         beams, shape, mask = config.num_beams or 1, prompt.shape, given.get("attention_mask")
         self._copies = copies = max(beams, config.num_return_sequences or 1)
         self._config, self._prompt_width, self.width = config, width, width
@@ -126,7 +138,7 @@ class Generation(StepLoop):
             self.costs = self.instrumented.learner.costs if self._has_cost else None
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any, in_dynamo: bool) -> None:
-        """An encoder, a prompt's chunks, or a second forward for guidance, share one step."""
+        """Opens a step for a forward. An encoder, a prompt's chunks, or guidance share one step."""
         if self.plain_steps and not self.plain_step:
             self.plain_step = self.plain_steps.begin_plain(self.instrumented, now())
         if self.plain_step:
@@ -168,7 +180,7 @@ class Generation(StepLoop):
         self._end_pass(error)
 
     def on_tokens_chosen(self, sequences: Tensor, done: Tensor) -> None:
-        """The stopping criteria have seen these sequences, and have said which are done."""
+        """Ends a step: the stopping criteria have seen these sequences, and said which are done."""
         since_ns, width = host_now(), sequences.shape[1]
         grown, self.width = width - self.width, width
         if (step := self.plain_step) is None:
@@ -237,7 +249,7 @@ class Generation(StepLoop):
             self._count_tokens_late()
             return
         self._count_tokens(on_host)
-        if not on_host:  # that was a wait which the host was about to make, so it is not our cost
+        if not on_host:  # that was a wait which the host was about to make, so it is no overhead
             since_ns = host_now()
         self._end_pass()
         add_upkeep(since_ns)
@@ -255,7 +267,7 @@ class Generation(StepLoop):
             self._pass.work = Work._make(self._work(columns, written, logits))
 
     def _work(self, columns: int, written: int, logits: int) -> tuple[int, ...]:
-        """Rows that have finished still go through the layers, but their attention is left out."""
+        """A step's `Work`. Finished rows go through the layers, but get no attention."""
         rows, window = len(self._lengths), self.instrumented.learner.costs.window
         if columns == 1 and not window:
             context = self.prompts + written * rows
@@ -280,6 +292,7 @@ class Generation(StepLoop):
             self._pass.padding_tokens = None if self._drafts else self.padding
 
     def _count_tokens_late(self) -> None:
+        """Counts what the GPU has sent back, or asks it for more. It asks about once a second."""
         if self._sent:
             if (stops := self._sent.values()) is not None:
                 self._count_tokens(copied=stops)
@@ -290,7 +303,9 @@ class Generation(StepLoop):
                 self._count_tokens()
 
     def _count_tokens(self, on_host: bool = False, copied: list[list[bool]] | None = None) -> None:
-        """`copied` has the values of the first few answers, and then only those are counted."""
+        """Counts the tokens of the uncounted steps, or of the first few if `copied` has their
+        answers.
+        """
         answers, self._uncounted, self._sent, written = self._uncounted, (), None, 0
         if copied:
             answers, self._uncounted = answers[: len(copied)], answers[len(copied) :]

@@ -2,6 +2,8 @@
 
 Given a generator or a data set, the call only returns an iterator. Its request then stays open
 until that runs out, fails or is dropped.
+
+With `num_workers`, other processes do the pre-processing, and the wait for them is `other`.
 """
 
 import functools
@@ -49,6 +51,8 @@ _streams: WeakKeyDictionary[Any, _Stream] = WeakKeyDictionary()
 
 
 class _PipelineCall(WholeCall):
+    """One call of a pipeline."""
+
     rest = OTHER_PHASE
 
     def open(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -69,6 +73,8 @@ class _PipelineCall(WholeCall):
 
 
 class _NextResult(WholeCall):
+    """One `next` of an iterator that a pipeline returned, which continues that call's request."""
+
     rest = OTHER_PHASE
 
     def open(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -110,14 +116,16 @@ def _wrap(host: Host) -> None:
 
 
 def _following_streams(original: Method) -> Method:
-    """A pipeline's stages are iterators of the same class."""
+    """Wraps `__next__` for the iterators that callers hold. A pipeline's stages have the same
+    class.
+    """
     followed = as_request(_NextResult)(original)
     return lambda self: (followed if self in _streams else original)(self)
 
 
 @functools.lru_cache(256)
 def _task_of(kind: type, task: str) -> str:
-    """A class says more than `task`, which may be an alias or empty."""
+    """Names a pipeline's operation by its class, since `task` may be an alias or empty."""
     ours = (each for each in kind.__mro__ if each.__module__.startswith("transformers.pipelines."))
     name = next(ours).__name__.removesuffix("Pipeline").removesuffix("Chunk")
     name = name or task or kind.__name__.removesuffix("Pipeline") or "pipeline"
@@ -126,7 +134,7 @@ def _task_of(kind: type, task: str) -> str:
 
 
 def _is_chat(given: object) -> bool:
-    """Whether it is a list of messages, or a list of those."""
+    """Whether the input is a list of messages, or a list of those."""
     while type(given) in (list, tuple) and given:
         given = given[0]  # type: ignore[index]
     return isinstance(given, dict) and "role" in given

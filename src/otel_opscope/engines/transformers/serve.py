@@ -1,4 +1,5 @@
-"""`transformers serve`: its requests cross to the model's process, and wait there in a queue.
+"""Follows the requests of `transformers serve` into the model's process, where they wait in a
+queue.
 
 We take each one's trace context and id across, and start its clock as it joins the queue.
 """
@@ -21,6 +22,8 @@ from otel_opscope.engines.transformers.batching import Answer, finish_reason, ha
 
 
 class _Route(NamedTuple):
+    """What an HTTP route says of its requests and responses."""
+
     operation: str | None = "chat"
     id_prefix: str | None = None
     gives_reason: bool = False
@@ -28,6 +31,8 @@ class _Route(NamedTuple):
 
 @dataclass
 class _Job:
+    """A request in a runner's queue."""
+
     request: Request
     max_new_tokens: int | None
     gives_reason: bool
@@ -47,7 +52,7 @@ _hosts: WeakKeyDictionary[Any, Host] = WeakKeyDictionary()  # so that none outli
 
 
 class _Inputs(dict[str, Any]):
-    """Still the model's inputs, whether or not the other process looks at the rest."""
+    """The model's inputs, which also carry a request's origin to the other process."""
 
     origin: Origin
     answer: Answer

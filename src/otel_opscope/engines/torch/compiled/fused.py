@@ -1,7 +1,10 @@
-"""What one of Inductor's fused C++ kernels does, and the bytes that it moves, from its source.
+"""Reads the source of one of Inductor's fused C++ kernels, for its job and the bytes that it moves.
 
 Its name cannot be trusted alone. That lists the ops that it came from, and also the product or the
 attention that will read its result.
+
+A kernel is one brick, named for its main job: a norm often holds the residual addition too. A
+product so small that Inductor writes it as a loop is part of such a kernel.
 """
 
 import operator
@@ -57,12 +60,14 @@ _ARITHMETIC = re.compile(
 
 
 def definitions(wrapper_source: str) -> Iterator[tuple[str, str]]:
-    """The name and the C++ of each kernel that a wrapper module defines."""
+    """Finds the name and the C++ of each kernel that a wrapper module defines."""
     for found in _DEFINITION.finditer(wrapper_source):
         yield found[1], wrapper_source[found.end() : wrapper_source.find("''')", found.end())]
 
 
 class FusedKernel:
+    """Names and costs the calls of one fused kernel."""
+
     def __init__(self, name: str, source: str) -> None:
         signature = _SIGNATURE.search(source)
         self.parameters: list[str] = _PARAMETER.findall(signature[1]) if signature else []
@@ -83,13 +88,17 @@ class FusedKernel:
         self._find_accesses(source[signature.end() :] if signature else "")
 
     def brick(self, *, in_attention: bool) -> str:
-        """`in_attention` is from a query's projection until the output's."""
+        """Names the kernel. `in_attention` holds from a query's projection until the output's."""
         if self._kind and (in_attention or self._kind != "AttentionSoftmax"):
             return self._kind
         return self._in_attention if in_attention else self._otherwise
 
     def cost(self, brick: str, values: Sequence[Any]) -> Cost | None:
-        """It reads what it takes of each argument once, and writes each result once."""
+        """Costs one call, which reads what its loops touch of each argument once and writes once.
+
+        Its FLOPs are its brick's figure for each element of its largest result, if the brick has
+        one.
+        """
         given = dict(zip(self.parameters, values, strict=True))
         if self.widths:
             return _template_cost(given, *self.widths)
@@ -134,6 +143,7 @@ def _has(name: str, ops: str) -> bool:
 
 
 def _by_arithmetic(source: str) -> str:
+    """Names a kernel that has no main job by the operators in its source."""
     found = {"".join(each) for each in _ARITHMETIC.findall(source)}
     if "tmp_acc" in source:
         return "Reduction"
@@ -144,6 +154,7 @@ def _by_arithmetic(source: str) -> str:
 
 @lru_cache(maxsize=256)
 def _expression(extent: str) -> CodeType:
+    """Compiles a loop's extent from C++. One that we cannot read raises NameError when run."""
     try:
         return compile(_NOT_PYTHON.sub("", extent), "<extent>", "eval")
     except SyntaxError:
@@ -159,6 +170,7 @@ def _bracketed(text: str, start: int) -> str:
 
 
 def _template_cost(given: dict[str, Any], k: int, n: int) -> Cost | None:
+    """Costs a product that `max-autotune` made from a template."""
     source, weight, out = (given.pop(name, None) for name in "XWY")
     others = [each for each in given.values() if isinstance(each, Operand)]
     bias = others.pop(0) if others and others[0].elements == n else None

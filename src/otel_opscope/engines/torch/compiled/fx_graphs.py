@@ -1,6 +1,8 @@
 """Names the ops of an FX graph, such as `torch.export` makes, for the modules that they came from.
 
 The modules are gone, and each node has only their paths and their classes' names.
+
+Each op is one call of a brick, so a norm that is written out counts several.
 """
 
 import re
@@ -33,7 +35,7 @@ _OF_CLASSES = {"FusedAttention": "AttentionGlue", "Linear": "", "Conv": "", "Moe
 
 
 def has_ops(module: nn.Module) -> bool:
-    """A graph from `symbolic_trace` has none of ATen's. It calls layers, as any model does."""
+    """Whether the module is a graph of ATen's ops. One from `symbolic_trace` calls layers."""
     forward = vars(type(module)).get("forward") if isinstance(module, fx.GraphModule) else None
     # One from a Python file, such as a wrapper or a lazy graph's stub, is not the graph's code.
     is_generated = isinstance(forward, FunctionType) and "__name__" not in forward.__globals__
@@ -41,7 +43,7 @@ def has_ops(module: nn.Module) -> bool:
 
 
 def has_only_ops(module: Any) -> bool:
-    """Whether all its work is in ops and modules, so that the rest of its time is the graph's."""
+    """Whether all of a graph's work is in ops and modules, so that the rest is its own Python."""
     nodes = (x for x in module.graph.nodes if x.op in ("call_function", "call_method"))
     calls = (x.target for x in nodes if not isinstance(x.meta.get("val"), (SymInt, SymBool)))
     names = (str(getattr(x, "__name__", x)) for x in calls if not isinstance(x, OpOverload))
@@ -49,7 +51,7 @@ def has_only_ops(module: Any) -> bool:
 
 
 def probed_forward(module: Any, probing: Callable[[Any, Operation, Layer], Any]) -> Any:
-    """Its `forward` again, with a probe for each op that does work."""
+    """Makes a copy of a graph's `forward`, with a probe for each op that does work."""
     nodes, probes = {node.name: node for node in module.graph.nodes}, list[object]()
 
     def probed(found: re.Match[str]) -> str:
@@ -86,6 +88,7 @@ def _layer_of(node: Any, op: Operation) -> Layer:
 
 
 def _by_itself(op: Operation, class_name: str) -> str:
+    """Names a small op whose module's class names no brick."""
     if not op.touches_all:
         return GLUE_BRICK if _MAKES_OR_MOVES.fullmatch(op.name) else op.role.brick
     if re.search("MLP|FeedForward|Activation", class_name):
@@ -94,6 +97,7 @@ def _by_itself(op: Operation, class_name: str) -> str:
 
 
 def _widens(node: Any) -> bool | None:
+    """Whether a product's output is wider than its input; None if the graph does not say."""
     source = node.args[1 if "addmm" in str(node.target) else 0]
     if (given := source.meta.get("val")) is None or (out := node.meta.get("val")) is None:
         return None

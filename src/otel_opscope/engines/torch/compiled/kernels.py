@@ -39,7 +39,7 @@ _remembered: dict[object, _Costed] = {}
 
 
 class Operation:
-    """One of torch's ops, or a custom one."""
+    """What is fixed about one of torch's ops, or a custom one: its brick, and how it is costed."""
 
     def __init__(self, op: Any) -> None:
         schema = op._schema
@@ -59,7 +59,7 @@ class Operation:
         self.by_shapes &= "layer_name" not in self.defaults
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """All its arguments, in order."""
+        """Gives all of a call's arguments by name, in the schema's order."""
         given = {**self.defaults, **dict(zip(self.defaults, args, strict=False)), **kwargs}
         return {name: [*x] if type(x) is tuple else x for name, x in given.items()}
 
@@ -77,10 +77,10 @@ class _Tape(NamedTuple):
 
 
 class Kernels:
-    """Those of one pass, in the order that they ran.
+    """Names and costs the kernels of one pass, in the order that they run.
 
-    The kernels leave our code and data out of the caches, so that naming one takes some 20 µs.
-    A graph is therefore named once, and its later runs read a tape.
+    The kernels leave our code and data out of the caches, so that naming one takes some 20 µs. A
+    graph is therefore named once for each set of sizes, and its later runs read a tape.
     """
 
     def __init__(self, layers: Layers) -> None:
@@ -95,7 +95,7 @@ class Kernels:
         self._last_attention: tuple[object, Any, Any] = None, None, None
 
     def run_graph(self, graph: object, code: Callable[..., Any], inputs: list[Any]) -> Any:
-        """`graph` is None if its kernels or their shapes depend on values."""
+        """Runs a graph's probed code. `graph` is None if its kernels or shapes depend on values."""
         key, tapes = None, self._layers.tapes
         with guarded:
             given = [
@@ -117,7 +117,9 @@ class Kernels:
             self._playing, self._recording = outer
 
     def timer(self, kernel: Any, args: Any, kwargs: Any, result: Any) -> Timer:
-        """For the call that has just returned. `kernel` is fused, or is an op and its layer."""
+        """Gives the timer for a call that has just returned, of a fused kernel or an op and its
+        layer.
+        """
         if found := next(self._playing, None):
             return found
         self._recording.append(None)  # so that a fault leaves the others in their places
@@ -160,7 +162,7 @@ class Kernels:
         return self._timer(role, path, *known)
 
     def _op(self, subject: tuple[Operation, Layer], args: Any, kwargs: Any, result: Any) -> Timer:
-        """The layer is as far as it is known before the op's arguments are."""
+        """Gives an op's timer. Its layer is as far as that is known before its arguments are."""
         op, (role, path, *_) = subject
         out = next(tensors_in((result, kwargs, args)), None)
         if out is None or not out.is_cpu:
@@ -195,7 +197,7 @@ class Kernels:
         return self._timer(role, path, cost, dtype)
 
     def _product(self, args: Sequence[Any], widths: Any, is_batched: bool, own: Role) -> Layer:
-        """It keeps its `own` role if it is no layer's."""
+        """Finds a product's layer by its weight. It keeps its `own` role if it is no layer's."""
         if layer := next(filter(None, map(self._products.get, map(address_of, args))), None):
             for at, each in enumerate(self._unused):
                 if each is layer:
@@ -213,7 +215,10 @@ class Kernels:
         return found or Layer(own, None)
 
     def _attention_cost(self, key: object, given: dict[str, Any], out: Tensor) -> _Costed:
-        """Each layer may have its own copy of a mask, in a buffer that is later used for others."""
+        """Costs attention, or gives the last cost again if the shapes and the mask are the same.
+
+        Each layer may have its own copy of a mask, in a buffer that is later used for others.
+        """
         mask, (last_key, last_mask, cost) = given["attn_mask"], self._last_attention
         if key != last_key or not (mask is None or mask.equal(last_mask)):
             self._attention.forget_mask()
@@ -245,7 +250,7 @@ def _shape_of(value: Any) -> object:
 
 
 def _operand(value: Any) -> Any:
-    """oneDNN's own layout has no strides."""
+    """Describes an argument. One in oneDNN's own layout has no strides, and counts as dense."""
     is_opaque = isinstance(value, Tensor) and value.is_mkldnn
     return like(value, *value.shape) if is_opaque else describe(value)
 

@@ -2,6 +2,9 @@
 
 However a graph was compiled, cached or loaded, it is called through `CompiledFxGraph`. That call is
 wrapped while some pass listens, and a listening thread's graph then runs a stand-in for its code.
+
+The time in which no kernel runs is `GuardsAndWrappers`. In a call with several graphs or a graph
+break it is `GraphBreaks`, and in one that compiled it is `Compilation`.
 """
 
 import sys
@@ -28,17 +31,23 @@ from otel_opscope.engines.interface import (
     open_step,
     patch_lock,
 )
-from otel_opscope.engines.torch.compilation import (back_ends, compilations, follows_break, is_scripted, never_compiled)
+from otel_opscope.engines.torch.compilation import (
+    back_ends,
+    compilations,
+    follows_break,
+    is_scripted,
+    never_compiled,
+)
 from otel_opscope.engines.torch.compiled.fused import FusedKernel
 from otel_opscope.engines.torch.compiled.fx_graphs import has_only_ops, has_ops, probed_forward
 from otel_opscope.engines.torch.compiled.kernels import Kernels, Operation, operation_of
 from otel_opscope.engines.torch.compiled.stand_ins import StandIn
-from otel_opscope.engines.torch.compiled.weights import Layer, Layers, all_roles
-from otel_opscope.engines.torch.eager.costing import host_timer
+from otel_opscope.engines.torch.compiled.weights import Layer, Layers
+from otel_opscope.engines.torch.eager.costing import count_as_overhead, host_timer
 from otel_opscope.engines.torch.eager.dispatcher import unheard
 from otel_opscope.engines.torch.eager.functions import Shared
 from otel_opscope.engines.torch.eager.layers import WRAPPERS, Role
-from otel_opscope.engines.torch.eager.roles import Found
+from otel_opscope.engines.torch.eager.roles import Found, Roles
 from otel_opscope.ops.table import UNNAMED
 
 BREAKS = "GraphBreaks"
@@ -83,13 +92,14 @@ class CompiledCode:
 
     def survey(self, model: nn.Module) -> Found:
         """Finds the layers anew. This is slow, so step costs are learnt from the same answer."""
-        self._layers = Layers(roles := all_roles(model))
+        roles = Roles(model, times_attention=False, enters_compiled=True)
+        self._layers = Layers(roles)
         return roles.found
 
-    def kernels(self) -> Kernels | None:
+    def layers(self) -> Layers | None:
         if (not self._layers or self._layers.is_stale) and (model := self._model()) is not None:
             self.survey(model)
-        return Kernels(self._layers) if self._layers else None
+        return self._layers
 
 
 class CompiledPass:
@@ -107,7 +117,7 @@ class CompiledPass:
     def __init__(
         self, step: Step, code: CompiledCode, is_compiled: bool, costed: Container[Timer]
     ) -> None:
-        """With `is_compiled`, Inductor is imported now, as the first call would have it later.
+        """Gets ready to listen. With `is_compiled`, `start` imports Inductor, as the call would.
 
         Kernels inside a `costed` layer are left to it, or their work would count twice.
         """
@@ -145,7 +155,7 @@ class CompiledPass:
             self._step.weight, self._step.is_no_sample = 0, True
 
     def timer_of_rest(self, call: Call | None, path: str | None = None) -> Timer | None:
-        """For a call of compiled code that is ending. None if what it did was not seen."""
+        """Names the time between the kernels of an ending call. None if they were not seen."""
         brick, before = self._rests.pop(call, UNNAMED), self._compilations
         self._compilations = compilations()
         self.is_whole &= brick == WRAPPERS
@@ -154,6 +164,7 @@ class CompiledPass:
         return _timer(brick if self._compilations == before else COMPILING_BRICK, path)
 
     def _probed(self, graph: Any) -> Callable[..., Any] | None:
+        """Gives what to run in place of a graph's code; None to run it as it is."""
         start_ns, around = now(), innermost_brick()
         if around is None or around.weight <= 0 or open_step() is not self._step:
             return None
@@ -176,16 +187,14 @@ class CompiledPass:
         return partial(unheard, self.kernels.run_graph, taped, probed) if self.kernels else None
 
     def expect_kernels(self, since_ns: int) -> None:
-        """All the time since then was ours, and no brick is to be blamed for it."""
-        self.kernels = self.kernels or self._code.kernels()
-        spent_ns = now() - since_ns
-        if around := innermost_brick():
-            around.nested_ns += spent_ns
-        self._step.add_overhead(spent_ns)
+        """Gets ready to name kernels. The time since `since_ns` is overhead, and in no brick."""
+        if not self.kernels and (layers := self._code.layers()):
+            self.kernels = Kernels(layers)
+        count_as_overhead(self._step, innermost_brick(), since_ns)
 
 
 def costing_of_compiled(path: str | None) -> Callable[..., Timer | None]:
-    """For the probe of a compiled layer in a model that is not compiled."""
+    """Makes the costing for the probe of a compiled layer in a model that is not compiled."""
 
     @never_compiled(nor_callees=True)
     def costing(*_: object) -> Timer | None:
@@ -196,7 +205,7 @@ def costing_of_compiled(path: str | None) -> Callable[..., Timer | None]:
 
 
 def probes_of_graphs(modules: Iterable[nn.Module]) -> dict[Shared, Callable[..., Any]]:
-    """For each FX graph among them, its `forward` and what a detailed step runs in its place."""
+    """Gives each FX graph's `forward`, and what a detailed step runs in its place."""
     probes: dict[Shared, Callable[..., Any]] = {}
     for module in filter(has_ops, modules):
         source: Any = partial(vars(type(module)).get, "forward")

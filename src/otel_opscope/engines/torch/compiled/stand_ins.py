@@ -49,7 +49,7 @@ class _View(partial[Any]):
 
 
 def _overload(op: Any) -> Any:
-    """The overloads of an op that generated code calls by its bare name begin alike."""
+    """Picks one overload of an op that is called by its bare name, since they all begin alike."""
     if isinstance(op, OpOverloadPacket):
         return getattr(op, "default", None) or getattr(op, op.overloads()[0])
     return op if isinstance(op, OpOverload) else None
@@ -67,7 +67,7 @@ def _view_of(value: Any, probing: Probing) -> Any:
 
 
 class StandIn:
-    """For the `call` of one of Inductor's wrapper modules."""
+    """Makes copies of the `call` of one of Inductor's wrapper modules, with its kernels probed."""
 
     def __init__(self, names: Mapping[str, Any], source: str, probing: Probing) -> None:
         if _OP_AS_ARGUMENT.search(source):
@@ -84,6 +84,7 @@ class StandIn:
         self._functions = [name for name, each in views.items() if _is_own(each, names)]
 
     def like(self, function: Any) -> Callable[..., Any]:
+        """Copies the function, so that it finds our probes in place of the kernels."""
         owner, function = (
             getattr(function, "__self__", None),
             getattr(function, "__func__", function),

@@ -23,12 +23,9 @@ _JOINED = {
 }
 
 
-def all_roles(model: nn.Module) -> Roles:
-    """Surveys the model, with the modules inside its compiled parts."""
-    return Roles(model, times_attention=False, enters_compiled=True)
-
-
 class Layer(NamedTuple):
+    """What a kernel is named for: a brick, and the layer behind it if that is known."""
+
     role: Role
     path: str | None
     module: "ref[nn.Module] | None" = None
@@ -73,7 +70,10 @@ class Layers:
         return bool(self._gone)
 
     def by_address(self, *, products: bool) -> dict[int, Layer]:
-        """Those two are apart, as a head may share an embedding's weight. Addresses can change."""
+        """Maps the weights' present addresses to their layers: those of products, or the others.
+
+        The two are kept apart, since a head may share an embedding's weight.
+        """
         return {
             weight.data_ptr(): layer
             for held, kind, least_dimensions, layer in self._holders

@@ -1,6 +1,14 @@
 """Device time on NVIDIA GPUs. These calls never raise, import torch or start CUDA.
 
-`driver` makes every CUDA call. `parts`, `layout` and `readings` are pure. See docs/guides/gpu.md.
+At the level `events`, a detailed step only records events, and a graph is one brick. At `full`,
+each op is a brick: a graph is replaced by its *twin*, a copy with events between its bricks
+(`capture`, `graphs`, `replays`), and other code runs behind spin kernels (`timeline`).
+
+A replay that is not timed takes no lock and makes no CUDA call of ours. Events are read later, on a
+thread of ours, and a step's spans wait for them. The first CUDA error on our side turns device
+timing off for good (`state`).
+
+`driver` makes every CUDA call. `parts`, `layout` and `readings` are pure.
 """
 
 import sys

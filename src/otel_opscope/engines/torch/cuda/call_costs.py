@@ -1,4 +1,8 @@
-"""The cost of a module or function call on a device, where no tensor's values may be read."""
+"""Costs a module or function call on a device, where no tensor's values may be read.
+
+Masked attention is costed from the step's context. That is too high for a sliding window over a
+longer cache, and wrong for masked cross-attention that calls torch's function directly.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -20,7 +24,7 @@ Marking = Callable[[Callable[..., Any], Any], Marked]
 
 
 class _UnreadMasks(AttentionCosts):
-    """A mask's shape stands for it, so the cost waits for the step's context."""
+    """Costs attention without reading its mask, so that the cost waits for the step's context."""
 
     def allowed(self, mask: Any, queries: int, keys: int) -> object:
         return describe(mask) if isinstance(mask, Tensor) else Operand((), "bool", 1, 0)
@@ -37,6 +41,7 @@ class _UnreadMasks(AttentionCosts):
 
 
 def module_marking(module: nn.Module, role: Role, path: str | None) -> Marking:
+    """Gives what wraps a module's call, so that a recording knows which brick is issuing work."""
     cost = call_cost(role) if role.op else None
     is_whole = role.op is not None or role.brick in ("MoeExperts", "Adapter")
     dtype = narrow_dtype(module) if role.op == LINEAR.op else None

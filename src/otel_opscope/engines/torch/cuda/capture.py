@@ -1,4 +1,8 @@
-"""Follows one capture, so that each node of the graph has the part that made it."""
+"""Follows one capture, so that each node of the graph has the part that made it.
+
+Once anything in the process has been compiled, no probe is placed, and nodes are named by their ops
+and weights alone.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -43,7 +47,7 @@ class GraphCapture(Recording):
         self._changes.on_undo(partial(current_recording.set, current_recording.get()))
         current_recording.set(self)
         self._changes.on_undo(self.stop_watching_ops)
-        self.watch_ops(weights_of(each.model() for each in watched))
+        self.watch_ops(weights_of(each.compiled_code for each in watched))
 
     def cut(self, device: Any) -> None:
         if (captured := gpu.driver.graph_in_capture(self._stream)) is not None:
@@ -63,7 +67,7 @@ class GraphCapture(Recording):
         self._changes.undo()
 
     def keep_blueprint(self) -> None:
-        """Called just before the capture ends, since torch then destroys the graph."""
+        """Copies the graph just before its capture ends, since torch then destroys it."""
         graph = self._graph
         if (captured := gpu.driver.graph_in_capture(self._stream)) is None:
             graph.refuse("capture_failed")

@@ -1,4 +1,8 @@
-"""Joins a timeline to the step that it times, and counts its bricks once the device answers."""
+"""Joins a timeline to the step that it times, and counts its bricks once the device answers.
+
+A step's GPU time is the sum of its bricks on the busiest device. What cannot be told from idling
+counts as gap, and a step with too much of that has no GPU time.
+"""
 
 import time
 
@@ -33,7 +37,7 @@ class PendingTimeline:
             calls, lost = device_calls(readings, self._size, self._weight)
             if lost:
                 drop("device_time", "uncertain", lost)
-            # Counting the calls costs about as much again as reading them.
+            # Counting the calls takes about as long again as reading them.
             reading_ns = 2 * (time.thread_time_ns() - start_ns)
             self.count(outcome, calls, outcome.delay_ns + outcome.follow_up_ns + reading_ns)
         return gpu.failed or outcome is not None
@@ -41,7 +45,7 @@ class PendingTimeline:
     def abandon(self, reason: str) -> None:
         drop("device_time", reason)
 
-    def count(self, outcome: TimelineResult, calls: list[DeviceCall], cost_ns: int) -> None:
+    def count(self, outcome: TimelineResult, calls: list[DeviceCall], overhead_ns: int) -> None:
         raise NotImplementedError
 
 
@@ -80,7 +84,7 @@ class StepTiming(PendingTimeline):
         super().abandon(reason)
         self._step.answered(lost=True)
 
-    def count(self, outcome: TimelineResult, calls: list[DeviceCall], cost_ns: int) -> None:
+    def count(self, outcome: TimelineResult, calls: list[DeviceCall], overhead_ns: int) -> None:
         step, work = self._step, self._step.device_work()
         # What it took beyond a like step has been counted as overhead already.
         excess_ns = max(0, step.wall_ns - work.usual_ns) if work.usual_ns else 0
@@ -91,7 +95,9 @@ class StepTiming(PendingTimeline):
         if is_known and work.usual_ns:
             self._answer_phases(outcome.readings, work.usual_ns)
         lost = work.slowed and not is_known
-        step.answered(calls, gpu_ns=gpu_ns if is_known else None, overhead_ns=cost_ns, lost=lost)
+        step.answered(
+            calls, gpu_ns=gpu_ns if is_known else None, overhead_ns=overhead_ns, lost=lost
+        )
 
     def _answer_phases(self, readings: list[DeviceReading], usual_ns: int) -> None:
         # Each phase is taken to have been slowed as much as its step.

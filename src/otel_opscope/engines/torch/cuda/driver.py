@@ -96,12 +96,12 @@ class Driver:
         return int(torch.cuda.memory_stats_as_nested_dict(device)["allocation"]["all"]["allocated"])
 
     def random_offset(self, device: int) -> int:
-        """It moves when a graph that draws random numbers is replayed."""
+        """The generator's place, which moves when a graph that draws random numbers is replayed."""
         return int(torch.cuda.default_generators[device].get_offset())
 
     @cached_property
     def api(self) -> Any:
-        """None without `cuda-bindings`."""
+        """The driver module of `cuda-bindings`; None if that is not installed."""
         try:
             from cuda.bindings import driver
         except ImportError:
@@ -109,7 +109,7 @@ class Driver:
         return driver
 
     def graph_in_capture(self, stream: Stream) -> Any:
-        """None once the capture has failed, when its graph may no longer be read."""
+        """The graph that the stream is capturing; None once the capture has failed."""
         status, _, graph = self._call("cuStreamGetCaptureInfo", stream.handle)[:3]
         return graph if status.name == "CU_STREAM_CAPTURE_STATUS_ACTIVE" else None
 
@@ -117,7 +117,7 @@ class Driver:
         return int(self._call("cuGraphGetNodes", graph)[1])
 
     def describe(self, graph: Any) -> tuple[list[Any], list[Node], list[Edge]]:
-        """Its nodes' handles, the nodes, and the edges between their positions."""
+        """Gives a graph's node handles, its nodes, and the edges between their positions."""
         handles = self._call("cuGraphGetNodes", graph, self.node_count(graph))[0]
         positions = {int(handle): at for at, handle in enumerate(handles)}
         edges = []
@@ -165,7 +165,10 @@ class Driver:
 
     @contextmanager
     def _relaxed_on(self, device: int) -> Iterator[None]:
-        """A bare call could end another thread's capture, or make a context on device 0."""
+        """Makes the calls inside it safe while other threads capture.
+
+        A bare call could end another thread's capture, or make a context on device 0.
+        """
         with torch.cuda.device(device):
             if self.api is None:
                 yield

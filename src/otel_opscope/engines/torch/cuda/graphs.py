@@ -1,4 +1,8 @@
-"""What we know of each captured graph, and its twin: a copy with events between its bricks."""
+"""What we know of each captured graph, and its twin: a copy with events between its bricks.
+
+A twin is made when first needed, and freed with its graph or when others need the room. Branches on
+side streams run one after another in it.
+"""
 
 import os
 import weakref
@@ -54,6 +58,7 @@ class NodeGroup(NamedTuple):
 
 
 def groups_of(nodes: list[Node], parts: list[BrickCall], split_kernels: bool) -> list[NodeGroup]:
+    """Divides a graph's nodes into the groups that a twin times: by brick call, or one by one."""
     if not split_kernels:
         return [NodeGroup(part, len(list(run))) for part, run in groupby(parts)]
     names = (short_name(node.kernel) if node.kernel else node.kind for node in nodes)
@@ -84,7 +89,7 @@ class TwinRun:
     _plain: tuple[DeviceEvent, DeviceEvent] | None = None
     end: DeviceEvent
     follow_up_ns = 0
-    """What it cost to time that replay."""
+    """The overhead of timing that replay."""
 
     def __init__(self, twin: Twin) -> None:
         self.groups, self.raw_ns = twin.groups, list[int]()
@@ -92,18 +97,21 @@ class TwinRun:
         self._is_followed = False
         self._bias_ns: float | None = None
 
-    def follow(self, plain: tuple[DeviceEvent, DeviceEvent] | None, cost_ns: int) -> None:
-        """`plain` is round its graph's next replay, unless that was the twin again."""
-        self._plain, self.follow_up_ns, self._is_followed = plain, cost_ns, True
+    def follow(self, plain: tuple[DeviceEvent, DeviceEvent] | None, overhead_ns: int) -> None:
+        """Takes the events round the graph's next replay, or None if that was the twin again."""
+        self._plain, self.follow_up_ns, self._is_followed = plain, overhead_ns, True
 
     def is_read(self) -> bool:
-        """Until it is, another launch would overwrite its events."""
+        """Reads its events if the device has passed them. Until then, a launch would overwrite
+        them.
+        """
         with gpu.lock:
             if self._twin and (raw := gpu.between_ns(list(pairwise(self._twin.events)), self.end)):
                 self.raw_ns, self._twin = raw, None
             return self._twin is None
 
     def is_ready(self, patient: bool) -> bool:
+        """Whether its times can be had. If `patient`, it also waits for the next plain replay."""
         if not self.is_read():
             return False
         if (plain := self._plain) is None:
@@ -114,7 +122,7 @@ class TwinRun:
         return True
 
     def times_ns(self) -> list[int] | None:
-        """For each group. With no plain replay of its own, it takes the device's latest bias."""
+        """Each group's time. With no plain replay of its own, it takes the device's latest bias."""
         bias_ns = gpu.twin_bias_ns.get(self.end.device) if self._bias_ns is None else self._bias_ns
         sizes = (group.size for group in self.groups)
         return None if bias_ns is None else unbiased(self.raw_ns, sizes, bias_ns)
@@ -150,7 +158,10 @@ class CapturedGraph:
         _blueprint_nodes.pop(self, None)
 
     def keep(self, blueprint: Blueprint) -> None:
-        """With no room, the smallest graphs give way, since a server decodes with its largest."""
+        """Keeps the graph's blueprint.
+
+        With no room, the smallest graphs give way, since a server decodes with its largest.
+        """
         self.blueprint, _blueprint_nodes[self] = blueprint, len(blueprint.nodes)
         excess = sum(_blueprint_nodes.values()) - MAX_BLUEPRINT_NODES
         while excess > 0:
@@ -159,7 +170,9 @@ class CapturedGraph:
             excess -= nodes
 
     def twin_for(self, stream: Stream, split_kernels: bool) -> Twin | None:
-        """None, with a counted reason, if this replay must be timed whole."""
+        """Gives the twin to launch; None, with a counted reason, if this replay must be timed
+        whole.
+        """
         if self.blueprint is None:
             if not self._refusal_is_counted:
                 self._refusal_is_counted = True
@@ -186,6 +199,7 @@ class CapturedGraph:
 
 
 def _make_room(size: int) -> None:
+    """Drops the least recently used twins, until one of this size fits."""
     with gpu.lock:
         held = {key: twin for key, reference in _twins.items() if (twin := reference())}
         excess = size + sum(twin.size for twin in held.values()) - MAX_TWIN_NODES
@@ -200,7 +214,10 @@ def _make_room(size: int) -> None:
 
 
 def _free_with(owner: object, destroy: Any, handle: Any, device: int, *kept: object) -> None:
-    """Never at once: the collector may run during a capture. `kept` must outlive the handle."""
+    """Queues a handle to be destroyed when its owner dies. `kept` must outlive the handle.
+
+    It is never destroyed at once, since the collector may run during a capture.
+    """
 
     process = os.getpid()
 

@@ -36,7 +36,11 @@ class EventPlace(NamedTuple):
 
 
 def refusal(nodes: Sequence[Node], edges: Sequence[Edge]) -> str | None:
-    """Why a twin is not known to be safe, or None."""
+    """Says why a twin is not known to be safe; None if it is.
+
+    A node that waits for an outside event is refused too: the wait would count as a brick's time,
+    and would differ between the twin and the replay that corrects it.
+    """
     if not nodes:
         return "empty"
     if unsafe := next((node.kind for node in nodes if node.kind not in _SAFE_KINDS), None):

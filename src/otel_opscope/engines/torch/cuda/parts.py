@@ -15,6 +15,8 @@ _PRODUCTS = (formulas.product, formulas.linear, formulas.einsum, formulas.expert
 
 @dataclass(eq=False)
 class BrickCall:
+    """One call of a brick on a device, which gets its time later."""
+
     brick: str
     category: str | None = None
     path: str | None = None
@@ -27,7 +29,7 @@ class BrickCall:
 
 
 def op_part(name: str, values: Sequence[object], groups_by_width: Mapping[int, int]) -> BrickCall:
-    """`name` is the schema's, such as `aten::mm`, and `values` are its arguments in order."""
+    """Names and costs an op, from its schema's name, such as `aten::mm`, and its arguments."""
     rule = op_rule(name)
     operands = rule.bind(values)
     if operands and rule.brick == "FusedAttention":
@@ -39,7 +41,7 @@ def op_part(name: str, values: Sequence[object], groups_by_width: Mapping[int, i
 
 
 def as_run(op: str | None, dtype: object) -> object:
-    """Where torch lets float32 run on tensor cores, their roof is the one that applies."""
+    """The dtype whose roof applies to an op: `tfloat32` where float32 may use tensor cores."""
     if op is None or dtype not in ("float32", torch.float32):
         return dtype
     if (formula := op_rule(op).formula) is formulas.convolution:
@@ -54,7 +56,7 @@ def as_run(op: str | None, dtype: object) -> object:
 
 
 def kernel_part(kernel: str | None) -> BrickCall:
-    """For a node that no module or op made, as with Inductor's own kernels."""
+    """Names a node that no module or op made, such as one of Inductor's, after its kernel."""
     if kernel is None:
         return BrickCall(UNNAMED)
     rule = kernel_rule(kernel)

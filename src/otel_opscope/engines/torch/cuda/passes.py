@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from otel_opscope.engines.interface import Step
+from otel_opscope.engines.torch.compiled.passes import CompiledCode
 from otel_opscope.engines.torch.cuda.detailed import StepTiming, timing_of
 from otel_opscope.engines.torch.cuda.parts import BrickCall
 from otel_opscope.engines.torch.cuda.state import gpu, open_brick
@@ -28,12 +29,13 @@ class DevicePass:
     _timeline: Timeline | None = None
     _sampling: BrickCall | None = None
 
-    def __init__(self, step: Step, model: nn.Module, compiled: bool) -> None:
+    def __init__(self, step: Step, model: nn.Module, compiled: CompiledCode | None) -> None:
+        """`compiled` is None if the pass runs eagerly."""
         self._step, self._model, self._compiled = step, model, compiled
         self._stream: Any = None
 
     def plan(self) -> int:
-        """The weight for a step that has none yet."""
+        """Decides the weight of a step that has none yet; 0 if it is not to be detailed."""
         step = self._step
         if step.pass_over():
             return 0
@@ -61,11 +63,11 @@ class DevicePass:
             with gpu:
                 if self._compiled and timeline.gated:
                     timeline.weight = self._step.weight or 0
-                    timeline.watch_ops(weights_of([self._model]))
+                    timeline.watch_ops(weights_of([self._compiled]))
             timeline.divide()
 
     def follow_current_stream(self) -> None:
-        """For a server that prepares its batch on one stream, and runs the model on another."""
+        """Moves to the current stream, as when a server has prepared its batch on another."""
         if self._timeline:
             with gpu:
                 self._timeline.follow_current_stream()
@@ -81,7 +83,7 @@ class DevicePass:
                 timeline.enter(self._sampling)
 
     def end(self, owns_step: bool) -> None:
-        """The host may wait for the device next, which would leave an open stretch in doubt."""
+        """Closes the open stretch, which would be in doubt if the host then waited for the GPU."""
         if self._timeline:
             with gpu:
                 self._timeline.stop_watching_ops()

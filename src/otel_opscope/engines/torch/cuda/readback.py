@@ -19,7 +19,7 @@ class Readback:
         self._values: Any = None
 
     def values(self) -> Any:
-        """As lists; None until the device has sent them."""
+        """The numbers as lists; None until the device has sent them."""
         with gpu, gpu.lock:  # letting go of pinned memory calls CUDA too
             if self._event and not gpu.failed and gpu.is_done(self._event):
                 self._values, self._event = self._event.copied.tolist(), None
@@ -32,7 +32,7 @@ class Readback:
 
 
 def read_back(tensor: Tensor) -> Readback | None:
-    """None where it can only be read by waiting."""
+    """Starts to copy a tensor to the host. None where it can only be read by waiting."""
     with gpu:
         if gpu.may_ask and not gpu.failed and (stream := gpu.driver.stream(tensor.device)):
             return Readback(gpu.driver.copy_to_host(tensor, stream))
@@ -40,6 +40,8 @@ def read_back(tensor: Tensor) -> Readback | None:
 
 
 class _PendingReadback:
+    """Hands a readback to `count` from our own thread, once it has arrived."""
+
     def __init__(self, readback: Readback, step: Step, count: Callable[[Any], None]) -> None:
         self._readback, self._step, self._count = readback, step, count
 

@@ -28,7 +28,7 @@ class StreamBias(NamedTuple):
 
     @classmethod
     def measured(cls, empty_ns: Mapping[int, Sequence[int]]) -> "StreamBias":
-        """From the times of runs of empty kernels, by their number. It needs two such numbers."""
+        """Fits the bias to the times of runs of empty kernels. It needs runs of two lengths."""
         line = linear_regression(list(empty_ns), [median(each) for each in empty_ns.values()])
         return cls(line.intercept, max(0, line.slope - EMPTY_KERNEL_NS))
 
@@ -73,7 +73,7 @@ def unbiased(twin_ns: Iterable[int], nodes: Iterable[int], bias_ns: float) -> li
 
 
 def busy_ns(readings: Iterable[DeviceReading]) -> int:
-    """Devices work side by side, so the busiest stands for them all."""
+    """Sums the readings of the busiest device, which stands for all: they work side by side."""
     by_device: Counter[int] = Counter()
     for reading in readings:
         by_device[reading.device] += reading.ns or 0
@@ -83,7 +83,7 @@ def busy_ns(readings: Iterable[DeviceReading]) -> int:
 def device_calls(
     readings: Iterable[DeviceReading], size: StepSize, weight: int
 ) -> tuple[list[DeviceCall], int]:
-    """One call for each part and device, and how many were left out for a doubtful reading."""
+    """Makes one call for each part and device, and counts those left out for a doubtful reading."""
     grouped: dict[tuple[BrickCall, int], list[DeviceReading]] = {}
     for reading in readings:
         grouped.setdefault((reading.part, reading.device), []).append(reading)

@@ -95,7 +95,7 @@ class Recording:
         ops.watch_launches()
 
     def stop_watching_ops(self) -> None:
-        """A capture leaves the mode to the step round it."""
+        """Stops seeing ops. The mode stays if an outer recording, such as a step, needs it."""
         if (ops := _this_thread.watcher) is None or self not in ops.recordings:
             return
         ops.recordings.remove(self)
@@ -105,7 +105,7 @@ class Recording:
 
     @contextmanager
     def own_time(self) -> Iterator[None]:
-        """Counts as overhead, and not as the host's time to issue an op."""
+        """Counts the time inside it as overhead, and not as the host's time to issue an op."""
         ours = begin_own_time()
         try:
             yield
@@ -120,7 +120,7 @@ class Recording:
 
 
 class Marked:
-    """Stands between a probe and a module or function that runs on a device."""
+    """Calls a module or function on a device, and tells the open recording whose work that is."""
 
     def __init__(
         self,
@@ -169,7 +169,7 @@ class _OpWatcher(TorchDispatchMode):  # type: ignore[misc]
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Compiled code then runs as it is, and is not compiled again."""
+        """Makes compiled code run as it is under this mode, and not compile again."""
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -180,7 +180,7 @@ class _OpWatcher(TorchDispatchMode):  # type: ignore[misc]
         return self.issue(part, op, args, kwargs)
 
     def watch_launches(self) -> None:
-        """Inductor launches its own kernels without the dispatcher."""
+        """Patches Inductor's launcher, since its kernels do not go through the dispatcher."""
         module = sys.modules.get("torch._inductor.runtime.triton_heuristics")
         if self._launches is None and (owner := getattr(module, "CachingAutotuner", None)):
             with patch_lock():
@@ -234,7 +234,7 @@ class _OpWatcher(TorchDispatchMode):  # type: ignore[misc]
 
 
 def _stays_on_host(arguments: dict[str, Any]) -> bool:
-    """A server prepares each batch with such ops, which are no work of the device's."""
+    """Whether an op works only on the CPU, as those do with which a server prepares a batch."""
     if (device := arguments.get("device")) is not None:
         return bool(getattr(device, "type", device) == "cpu")
     tensors = [*tensors_in(arguments)]
@@ -253,8 +253,11 @@ _launch_patches: dict[type, Patch] = {}
 
 
 def remove_idle_watcher(*, even_in_inference_mode: bool = False) -> None:
-    """An inference mode that began after it would restore its dispatch key on ending, and with no
-    mode there every op would fail."""
+    """Takes this thread's mode off torch's stack, if no recording needs it and that is safe.
+
+    An inference mode that began after it would restore its dispatch key on ending, and with no mode
+    there every op would fail.
+    """
     ops = _this_thread.watcher
     is_idle = ops and not ops.recordings and _get_current_dispatch_mode() is ops
     if ops and is_idle and (even_in_inference_mode or not torch.is_inference_mode_enabled()):
@@ -263,7 +266,7 @@ def remove_idle_watcher(*, even_in_inference_mode: bool = False) -> None:
 
 
 def _launch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """In place of the `run` of Inductor's kernels, while some thread watches ops."""
+    """Runs one of Inductor's kernels as a brick of its own, while some thread watches ops."""
     watcher, part = _this_thread.watcher, None
     recording = watcher and watcher.recording
     if not (watcher and recording and recording.stack[-1] is recording.root):

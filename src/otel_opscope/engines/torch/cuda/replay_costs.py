@@ -1,6 +1,9 @@
 """Gives a step that replays a graph the cost of the model that was called in its capture.
 
 No Python of the model's runs in a replay, so this is all that gives such a step a floor.
+
+A captured decode needs the step's `context_tokens`. A captured prefill into a cache has no cost,
+since its past is unknown.
 """
 
 from contextvars import ContextVar
@@ -25,7 +28,7 @@ _outermost: ContextVar["CapturedCall | None"] = ContextVar("opscope_captured_cal
 def captured_call(
     instrumented: InstrumentedModel, signature: Signature, module: nn.Module
 ) -> "CapturedCall | None":
-    """None outside a capture, and for a part of a model that is being captured whole."""
+    """Makes the observer of a model's call in a capture. None outside one, or for an inner call."""
     if outer := _outermost.get():
         outer.has_cost &= outer.instrumented.includes(instrumented, module)
         return None
@@ -85,7 +88,11 @@ class CapturedCall(Forward):
 
 
 def _decoding(work: Work, step: Step, window: int) -> Work | None:
-    """The sum of several contexts does not say how much of each a sliding window leaves."""
+    """The work of one replayed decode, from its step's context.
+
+    None for several sequences under a sliding window: their sum does not say what it leaves of
+    each.
+    """
     keys = step.context_tokens
     if keys is None or (0 < window < keys and step.sequences != 1):
         return None

@@ -18,15 +18,15 @@ _LAUNCH_NS = 300_000
 
 
 class _SteplessReplay(PendingTimeline):
-    """A replay outside any step. It counts for those of its graph since the last one timed."""
+    """Times a replay outside any step. It counts for its graph's replays since the last timed."""
 
-    def count(self, outcome: TimelineResult, calls: list[DeviceCall], cost_ns: int) -> None:
+    def count(self, outcome: TimelineResult, calls: list[DeviceCall], overhead_ns: int) -> None:
         spend(outcome.delay_ns)
-        gpu.stepless.answered(calls, cost_ns + self.timeline.spent_ns)
+        gpu.stepless.answered(calls, overhead_ns + self.timeline.spent_ns)
 
 
 def replay(graph: CapturedGraph, original: Callable[[Any], None], owner: Any) -> None:
-    """Whatever fails on our side, the graph's work is issued exactly once.
+    """Runs one replay of a graph. Whatever fails on our side, its work is issued exactly once.
 
     The GPU may be idle until it is, so as little as can be comes before a replay that is not timed.
     """
@@ -162,8 +162,8 @@ class _Launch:
             events = self._start, gpu.driver.mark(self._stream)
         if earlier := graph.needs_plain:
             # A detailed step pays for its own events.
-            cost_ns = 0 if self._timeline else self._spun_ns + 2 * preparing_ns
-            earlier.follow(None if run else events, cost_ns)
+            overhead_ns = 0 if self._timeline else self._spun_ns + 2 * preparing_ns
+            earlier.follow(None if run else events, overhead_ns)
         graph.needs_plain = run if events else None
         graph.last_run = graph.needs_plain or graph.last_run
         if self._offset is not None:

@@ -36,7 +36,7 @@ class Gpu:
         self.read_settings()
 
     def read_settings(self, is_shut_down: bool = False) -> None:
-        """The level is kept, and not worked out, since every replay asks for it."""
+        """Works out the level of timing and keeps it, since every replay asks for it."""
         self.is_shut_down = is_shut_down
         is_on = is_enabled() and not (self.failed or is_shut_down)
         self.level = settings().device_timing if is_on else "off"
@@ -44,7 +44,10 @@ class Gpu:
 
     @property
     def may_ask(self) -> bool:
-        """After `shutdown()` we see no captures, and only `cuda-bindings` can ask during one."""
+        """Whether it is safe to ask about an event.
+
+        After `shutdown()` we see no captures, and only `cuda-bindings` can ask during one.
+        """
         return not self.is_shut_down or self.driver.api is not None
 
     @property
@@ -58,7 +61,7 @@ class Gpu:
     def between_ns(
         self, pairs: list[tuple[DeviceEvent, DeviceEvent]], last: DeviceEvent
     ) -> list[int] | None:
-        """None until the device has passed `last`, which must follow them all."""
+        """Each pair's time; None until the device has passed `last`, which follows all."""
         with self.lock:
             return self.driver.between_ns(pairs, last.device) if self.is_done(last) else None
 

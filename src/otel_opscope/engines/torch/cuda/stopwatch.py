@@ -1,4 +1,8 @@
-"""Times a user's own bricks and phases on a CUDA device, by two events on the current stream."""
+"""Times a user's own bricks and phases on a CUDA device, by two events on the current stream.
+
+The time between the events includes any moment when the stream waited for the host. Bricks on
+several streams of one device are added up, even if they overlap.
+"""
 
 from typing import Any
 
@@ -23,7 +27,7 @@ from otel_opscope.ops.formulas import Cost
 
 
 def start_brick(timer: Timer) -> Any:
-    """Something to `stop` with the timer that has its costs; None if it is only a thunk."""
+    """Starts to time a user's brick, and gives what to `stop`. None if it is only a thunk."""
     if gpu.level != "off":
         with gpu:
             if not _exists(timer.site.device):

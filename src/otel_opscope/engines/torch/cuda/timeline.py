@@ -4,6 +4,10 @@ The time between two events includes any wait for the host. So a stretch counts 
 device had not yet reached its start when the host had issued its end. A *gated* timeline sees to
 that, with spin kernels that keep the device a little behind. Any other only records events, and
 learns the step's GPU time where the device is behind by itself.
+
+Runs of empty kernels show what an event adds and how long the GPU pauses before a kernel, and both
+are taken off. A brick of many small kernels that work in place reads high, since kernels are
+counted by the tensors that they make.
 """
 
 import math
@@ -46,7 +50,7 @@ class _TimedStretch:
 
 @dataclass
 class TimelineResult:
-    """What a timeline's events showed, and what recording them cost."""
+    """What a timeline's events showed, and the overhead of recording them."""
 
     readings: list[DeviceReading]
     doubtful_ns: float
@@ -54,7 +58,7 @@ class TimelineResult:
     delay_ns: int
     """An upper bound on how long we held the device up."""
     follow_up_ns: int = 0
-    """What its twins cost the plain replays after them."""
+    """The overhead that its twins put on the plain replays after them."""
 
 
 class Timeline(Recording):
@@ -77,7 +81,7 @@ class Timeline(Recording):
         self._open_stretch(self.stack[-1])
 
     def follow_current_stream(self) -> None:
-        """None of the step's work has been issued to it yet."""
+        """Moves to the current stream, to which none of the step's work has been issued yet."""
         if self.is_mine and (stream := gpu.driver.stream(self.stream.device)):
             self._followed.add(stream)
             if not (self.gated or self._stretches):
@@ -97,11 +101,11 @@ class Timeline(Recording):
             self.divide()
 
     def rest(self) -> None:
-        """Until the next cut nothing will be issued, so the device may idle."""
+        """Closes the open stretch. Nothing is issued until the next cut, so the device may idle."""
         self._close_stretch(self.stream)
 
     def after_replay(self, run: TwinRun | None) -> tuple[DeviceEvent, DeviceEvent] | None:
-        """The two events round it."""
+        """Closes a replay's stretch, and gives the two events round it."""
         if (replay := self._open) is None:
             return None
         replay.run = run
@@ -112,16 +116,17 @@ class Timeline(Recording):
         return None if self.is_spoilt else (replay.start, replay.end)
 
     def close(self) -> None:
-        """Nothing that is issued after this is timed."""
+        """Ends the timeline. Nothing that is issued after this is timed."""
         if self._open and not gpu.failed:
             self.rest()
         self.is_open = False
 
     def spoil(self) -> None:
+        """Gives the timeline up, as when a capture begins inside its step."""
         self.is_open, self.is_spoilt, self._open = False, True, None
 
     def read(self, patient: bool) -> TimelineResult | None:
-        """None until the device has answered."""
+        """Reads every stretch; None until the device has answered."""
         by_stream: dict[Stream, list[_TimedStretch]] = {}
         for stretch in self._stretches:
             by_stream.setdefault(stretch.stream, []).append(stretch)
@@ -159,7 +164,7 @@ class Timeline(Recording):
         return gpu.driver.allocations(stream.device) if self.gated else 0
 
     def _close_stretch(self, next_stream: Stream) -> DeviceEvent | None:
-        """Its end, if that can start a stretch on `next_stream`."""
+        """Ends the open stretch, and gives its end if that can start one on `next_stream`."""
         if gpu.is_capturing or len(self._stretches) >= MAX_STRETCHES:
             self.spoil()
         if (stretch := self._open) is None:
@@ -173,6 +178,7 @@ class Timeline(Recording):
         return stretch.end if stretch.stream == next_stream else None
 
     def _keep_behind(self, stream: Stream, start: DeviceEvent | None) -> DeviceEvent:
+        """Issues a spin kernel if the device is about to catch up, and gives the event after it."""
         start, now_ns = start or gpu.driver.mark(stream), now()
         busy_until_ns = max(now_ns, self._busy_until_ns.get(stream, 0))
         if not self.gated or busy_until_ns - now_ns >= _LEAD_NS:
@@ -193,6 +199,7 @@ class Timeline(Recording):
 
 
 def _add(stretch: _TimedStretch, outcome: TimelineResult) -> None:
+    """Adds a stretch's readings to the outcome, or what is in doubt about it."""
     part, device, raw_ns = stretch.part, stretch.stream.device, stretch.raw_ns
     ns: int | None = None
     if part in (_SPIN, _EMPTY):

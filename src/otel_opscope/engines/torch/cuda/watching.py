@@ -1,4 +1,8 @@
-"""Patches `torch.cuda.CUDAGraph`, through which every maker of graphs in torch goes."""
+"""Patches `torch.cuda.CUDAGraph`, through which every maker of graphs in torch goes.
+
+`shutdown()` undoes the patches and frees every twin. A graph that was captured while they were off
+is only ever timed whole.
+"""
 
 import functools
 import sys

@@ -20,6 +20,8 @@ Arguments = tuple[Any, ...]
 
 
 class Kind(Enum):
+    """Says when an op is a brick of its own, and whether a sum may leave it out."""
+
     MAIN = auto()
     PRODUCT = auto()
     """It is named for what it multiplies: a weight, or attention's scores."""
@@ -37,6 +39,8 @@ class Kind(Enum):
 
 
 class AtenOp(NamedTuple):
+    """How one ATen op is named and costed."""
+
     brick: str
     kind: Kind
     cost: Callable[[AttentionCosts, Arguments, Tensor], object]
@@ -44,7 +48,7 @@ class AtenOp(NamedTuple):
 
 
 def _by_row(name: str, _: AttentionCosts, args: Arguments, out: Tensor) -> object:
-    """By the table's row of that name."""
+    """Costs an op by the row of that name in the table of ops."""
     rule = op_rule(name)
     operands = rule.bind([*map(describe_rows, args)])
     return operands and rule.cost({**operands, "out": describe_rows(out)})
@@ -102,11 +106,11 @@ def _joined(_: AttentionCosts, args: Arguments, out: Tensor) -> object:
 
 
 def _unknown(*_: object) -> None:
-    """It is heard all the same, so that a sum without it does not pass for the whole."""
+    """Gives no cost. The op is still heard, so that no sum without it passes for whole."""
 
 
 def _rows(names: str, brick: str, kind: Kind, cost: Any = None) -> dict[str, AtenOp]:
-    """`cost` may name a row of the table. Without one, each op has a row of its own name."""
+    """Lists alike ops. `cost` is a function or a row of the table; by default, their own."""
     return {
         name: AtenOp(brick, kind, cost if callable(cost) else partial(_by_row, row))
         for name in names.split()

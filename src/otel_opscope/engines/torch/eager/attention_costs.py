@@ -26,14 +26,16 @@ Keywords = Mapping[str, Any] | None
 
 
 class AttentionCosts:
+    """Costs calls of attention functions, and remembers the last mask that it read."""
+
     def __init__(self, groups_by_width: Mapping[int, int]) -> None:
-        """For each query width, how many query heads share one key head in this model."""
+        """`groups_by_width` says, for each query width, how many query heads share one key head."""
         self._groups_by_width = groups_by_width
         self._last_mask: tuple[weakref.ref[Tensor], object, Allowed] | None = None
         self._last_call: tuple[object, Any, Any] = None, None, None
 
     def forget_mask(self) -> None:
-        """Layers share a mask within a step, but it may be rewritten in place for the next."""
+        """Forgets the mask. Layers share one in a step, but it may be rewritten for the next."""
         self._last_mask, self._last_call = None, (None, None, None)
 
     def for_alike_layers(self, use: str, costing: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,7 +62,7 @@ class AttentionCosts:
     def cost(
         self, use: str, _: None, args: Arguments, kwargs: Keywords, result: Any
     ) -> Cost | Growing | None:
-        """For torch's function, whose use is `sdpa`, or for one of transformers'."""
+        """Costs a call of torch's function, whose use is `sdpa`, or of one of transformers'."""
         given = named_arguments(_SDPA if use == "sdpa" else TRANSFORMERS_ARGUMENTS, args, kwargs)
         query, key, value = map(given.get, _SDPA[:3])
         if not (isinstance(query, Tensor) and isinstance(key, Tensor)):
@@ -94,7 +96,7 @@ class AttentionCosts:
 
 
 def multihead(module: nn.Module, args: Arguments, kwargs: Keywords, result: Any) -> Cost | None:
-    """`nn.MultiheadAttention` is one call: its four projections and the attention between."""
+    """Costs `nn.MultiheadAttention` as one call: its four projections and the attention between."""
     given = named_arguments(_MULTIHEAD, args, kwargs)
     distinct = {id(given[name]): as_rows(given[name]) for name in _MULTIHEAD[:3]}
     query, key, value = (distinct[id(given[name])] for name in _MULTIHEAD[:3])

@@ -45,6 +45,8 @@ _OPERATORS |= {
 
 @dataclass(frozen=True)
 class Code:
+    """What a module's code mentions and does."""
+
     names: tuple[str, ...]
     """Attributes and globals, in the order of first use."""
     operators: frozenset[str]
@@ -62,7 +64,7 @@ class Code:
 
 
 def code_of(module: nn.Module) -> Code:
-    """Covers `forward`, and the methods and same-file functions that it names."""
+    """Reads a module's `forward`, and the methods and same-file functions that it names."""
     owner = type(module)
     if "forward" in vars(module):
         return _read(owner, vars(module)["forward"])

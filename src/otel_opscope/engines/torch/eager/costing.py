@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn, strided
 
-from otel_opscope.engines.interface import ByShapes, Op, Timer, op_timer
+from otel_opscope.engines.interface import ByShapes, Call, Op, Step, Timer, now, op_timer
 from otel_opscope.engines.torch.compilation import is_transforming, never_compiled
 from otel_opscope.engines.torch.eager import operands
 from otel_opscope.engines.torch.eager.attention_costs import (
@@ -40,12 +40,20 @@ def host_timer(role: Role, path: str | None, dtype: object, cost: object) -> Tim
     return op_timer(op, cost if isinstance(cost, Cost) else None)
 
 
+def count_as_overhead(step: Step, around: Call | None, since_ns: int) -> None:
+    """Counts the time since then as ours, so that the brick round it is not blamed."""
+    spent_ns = now() - since_ns
+    if around:
+        around.nested_ns += spent_ns
+    step.add_overhead(spent_ns)
+
+
 def thunk_timer(role: Role, path: str | None) -> Timer:
     return op_timer(Op(role.brick, module=path, device=None))
 
 
 def sampling_timer(result: object) -> Timer | None:
-    """Choosing a token takes at least reading the last logits of its sequence."""
+    """Costs the choice of a token, which takes at least reading its sequence's last logits."""
     logits = getattr(result, "logits", None)
     if not isinstance(logits, Tensor) or logits.dim() != 3:
         return None
@@ -59,6 +67,7 @@ def _reading_logits(dtype: object, size: int) -> Timer:
 
 
 def call_cost(role: Role) -> CallCost | None:
+    """Gives the function that costs a call of a layer in this role; None if it has no formula."""
     if role == MULTIHEAD:
         return multihead
     if role.op is None or (read := role.read) is None:
@@ -83,6 +92,7 @@ def function_cost(use: Use, attention: AttentionCosts) -> CallCost | None:
 
 
 def module_costing(module: nn.Module, role: Role, path: str | None) -> Costing | None:
+    """Gives the function that turns a module's call into its timer, if it has a formula."""
     if (cost := call_cost(role)) is None:
         return None
     if role.read in _SIMPLE_READERS:
@@ -93,7 +103,9 @@ def module_costing(module: nn.Module, role: Role, path: str | None) -> Costing |
 
 
 def natively(costing: Costing | None, role: Role) -> Costing | None:
-    """A module's costing that runs no Python while shapes repeat. Only a probe can call it."""
+    """Wraps a module's costing so that no Python runs while shapes repeat. Only a probe can call
+    it.
+    """
     return costing and (ByShapes(costing, Tensor) if role.by_shapes else costing)
 
 
@@ -111,7 +123,7 @@ def function_costing(use: Use, role: Role, attention: AttentionCosts) -> Costing
 def _as_alike_layers(
     op: object, cost: CallCost, layer: nn.Module, args: Arguments, kwargs: Keywords, result: Any
 ) -> Cost | Growing | None:
-    """A stack repeats a few layers, and each would else work out every new length for itself."""
+    """Costs a call once for all layers of one type and shape, since a stack repeats a few."""
     held = {name: each for name, each in layer._parameters.items() if each is not None}
     tensors = (*args, result, *held.values())
     if kwargs or layer._modules or layer._buffers or not all(map(_is_dense, tensors)):
@@ -142,7 +154,7 @@ def _by_call(role: Role, path: str | None, cost: CallCost, dtype: str | None = N
 
 
 def _remembered(costing: Costing) -> Costing:
-    """For a cost that depends only on shapes. Decoding repeats the same few for ever."""
+    """Caches a costing that depends only on shapes. Decoding repeats the same few for ever."""
     timers: dict[object, Timer | None] = {}
 
     @never_compiled(nor_callees=True)

@@ -4,6 +4,9 @@ A kernel of ours is registered for each of those ops, under a key that torch kee
 only on a thread that has turned the key on, and hands the call on to the kernel that would have had
 it. Unlike a mode or a hook, the key is not among what layers check before taking a fast path, and
 other ops never leave C++. With the key off, no op can tell that we are there.
+
+Our kernels stay registered for good, since another thread could be inside one. While the key is on,
+a traceback or a warning from an op shows our frames.
 """
 
 import sys
@@ -43,7 +46,7 @@ class Listener:
         raise NotImplementedError
 
     def start(self) -> None:
-        """The caller holds the patches' lock, as for `stop`."""
+        """Begins to hear this thread's ops. The caller holds the patches' lock, as for `stop`."""
         was_cut_short, self.is_cut_short = self.is_cut_short, True  # in case this fails
         self._outer, self._hook = _listener.get(), _compile_hook()
         self._hook.hold()
@@ -52,7 +55,9 @@ class Listener:
         _resume()
 
     def stop(self) -> None:
-        """It may be called after a `start` that failed, or out of turn, as after an interrupt."""
+        """Stops hearing. It may follow a `start` that failed, or come out of turn after an
+        interrupt.
+        """
         hook, self._hook = self._hook, None
         if _listener.get() is self:
             _listener.set(self._outer)
@@ -67,7 +72,7 @@ def listener() -> Listener | None:
 
 
 def register(names: Iterable[str]) -> None:
-    """Once for a process. A name that this torch does not have is passed over."""
+    """Registers our kernel for these ops, once for a process. An unknown name is passed over."""
     global _key, _turn, _is_on
     if _libraries:
         return
@@ -125,13 +130,16 @@ def _kernel(name: str, op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @never_compiled(nor_callees=True)
 def _resume() -> None:
-    """Where nobody listens the key stays off, as on a thread that has inherited it."""
+    """Turns the key on if somebody listens, and else off, as on a thread that has inherited it."""
     heard_by = _listener.get()
     _turn(bool(heard_by and heard_by._hook and not heard_by.is_cut_short))
 
 
 def _compile_hook() -> Patch:
-    """Compiled code guards on the thread's keys, and would compile again if it met ours."""
+    """Gives the patch that turns the key off on the way into compiled code.
+
+    Compiled code guards on the thread's keys, and would compile again if it met ours.
+    """
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
     # Importing Dynamo takes seconds. Until the host has, only `torch.compile` leads to it.
     owner, name = (dynamo, "_callback_from_stance") if dynamo else (torch, "compile")

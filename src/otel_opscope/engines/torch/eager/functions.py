@@ -2,6 +2,9 @@
 
 They are shared by every model in the process, so each has one shim, which is in place only while
 some step is detailed. The shim calls the probe of this thread's step, or else the original.
+
+Compiled code that we cannot see, such as an uninstrumented model on another thread, may compile
+once more if it meets a shim. None is placed if the host has made recompiling an error.
 """
 
 import operator
@@ -52,6 +55,8 @@ active_probes: ContextVar[Mapping["Shared", Callable[..., Any]] | None] = Contex
 
 
 class Shared:
+    """One function that models share, and the patch that puts its shim in place."""
+
     def __init__(self, owner: Any, name: str, use: Use, source: Source, path: Path) -> None:
         """`source` finds the function that callers get when `owner[name]` is not patched."""
         self.use, self._source, self.original = use, source, source()
@@ -70,7 +75,7 @@ _shared: dict[tuple[int, str], Shared] = {}
 
 
 def shared_functions(modules: Iterable[nn.Module]) -> list[Shared]:
-    """Those that these modules' code names. The caller holds the patches' lock."""
+    """Finds the functions that these modules' code names. The caller holds the patches' lock."""
     codes = {id(code): code for code in map(code_of, modules)}.values()
     found = [each for code in codes for body in code.bodies for each in _named_in(*body)]
     for module, name in _CACHES if any(code.mentions("update") for code in codes) else ():
@@ -115,6 +120,8 @@ def _share(owner: Any, name: str, use: Use, source: Any, path: Path = ()) -> Sha
 
 
 class _Shim:
+    """Stands for a shared function, and calls this thread's probe for it if there is one."""
+
     def __init__(self, shared: Shared) -> None:
         self._shared, self._original = shared, shared.original
         update_wrapper(self, shared.original, updated=())
@@ -129,7 +136,7 @@ class _Shim:
         return MethodType(self, instance) if binds else self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A model may have kept the function that it found. Its pickle gets the original."""
+        """Pickles as the original, since a model may have kept the function that it found."""
         return operator.getitem, ((self._original,), 0)
 
 

@@ -2,6 +2,9 @@
 
 They may be called as functions, from a helper, on a bare parameter, or by a fused or recurrent
 layer. Each is a brick of its own, unless it is part of a module that is one brick as a whole.
+
+Element-wise arithmetic, most copies and reductions stay in their block's brick, with no cost. Ops
+on a GPU, on a thread that the model starts, or in a custom kernel are not heard.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,7 +28,7 @@ from otel_opscope.engines.torch.compilation import is_recording, is_transforming
 from otel_opscope.engines.torch.eager import dispatcher
 from otel_opscope.engines.torch.eager.aten_costs import ATEN_OPS, AtenOp, Kind
 from otel_opscope.engines.torch.eager.attention_costs import AttentionCosts
-from otel_opscope.engines.torch.eager.costing import Costing, host_timer
+from otel_opscope.engines.torch.eager.costing import Costing, count_as_overhead, host_timer
 from otel_opscope.engines.torch.eager.layers import Role
 from otel_opscope.engines.torch.tensors import tensors_in
 from otel_opscope.ops.formulas import Cost, total
@@ -43,7 +46,7 @@ class Around(Enum):
 
 
 class Surroundings(NamedTuple):
-    """What is fixed for a plan of probes."""
+    """What a plan of probes knows of the modules in which ops may run."""
 
     around: Mapping[Timer, Around]
     products: Mapping[int, tuple[Role, str | None]]
@@ -53,7 +56,7 @@ class Surroundings(NamedTuple):
 
 
 class InlineOps(dispatcher.Listener):
-    """Those of one detailed pass."""
+    """Hears, times and costs the inline ops of one detailed pass."""
 
     def __init__(self, step: Step, surroundings: Surroundings) -> None:
         self._step, self._surroundings = step, surroundings
@@ -67,7 +70,7 @@ class InlineOps(dispatcher.Listener):
         self._weights_read: set[int] = set()
 
     def has_read(self, weight: Tensor) -> bool:
-        """Whether an op with a cost took it: whole, a part of it, or a copy of its size."""
+        """Whether an op with a cost took the weight: whole, a part of it, or a copy of its size."""
         return weight.numel() in self._sizes_read or id(weight) in self._weights_read
 
     def stand_in(self, name: str, op: Any, args: tuple[Any, ...]) -> Callable[..., Any]:
@@ -81,15 +84,11 @@ class InlineOps(dispatcher.Listener):
         elif is_transforming() and aten.kind in (Kind.MAIN, Kind.PRODUCT):
             self.were_any = True  # `vmap` hides its batch, so the op does more than its shapes say
             self.uncosted.add(aten.brick)
-        self._count_as_overhead(call, start_ns)
+        count_as_overhead(self._step, call, start_ns)
         return target
 
-    def _count_as_overhead(self, call: Call, since_ns: int) -> None:
-        spent_ns = now() - since_ns
-        call.nested_ns += spent_ns  # so that the brick is not blamed for it
-        self._step.add_overhead(spent_ns)
-
     def _timing(self, call: Call, aten: AtenOp, op: Any, args: Any) -> Callable[..., Any]:
+        """Chooses how an op is run: as a brick, as a part of the open one, or untimed."""
         untimed: Callable[..., Any] = op.redispatch
         if aten.kind is Kind.INDEXING and _weight_of(args[0]) is None:
             return untimed
@@ -117,7 +116,7 @@ class InlineOps(dispatcher.Listener):
         return probe
 
     def timer_of_parts(self, role: Role, path: str | None) -> Timer | None:
-        """For the module call that is ending, from the ops that it has called."""
+        """Gives the timer of the module call that is ending, costed by the ops that it called."""
         parts = self._parts.pop(innermost_brick(), None)
         if not parts or self.is_cut_short:
             return None
@@ -137,7 +136,7 @@ class InlineOps(dispatcher.Listener):
             elif cost:  # the user's brick keeps its time, and the cost that they gave it
                 self.were_any = True
                 self.in_users_bricks.append(cost)
-            self._count_as_overhead(call, start_ns)
+            count_as_overhead(self._step, call, start_ns)
         return result
 
     def _timer(self, subject: Any, args: Any, kwargs: Any, result: Any) -> Timer:
@@ -163,7 +162,7 @@ class InlineOps(dispatcher.Listener):
 
 
 def or_by_its_parts(costing: Costing | None, role: Role, path: str | None) -> Costing:
-    """For a module that is one brick as a whole. Its formula, if it has one, comes first."""
+    """Makes the costing of a module that is one brick: by its formula, or else by its ops."""
 
     def timer(*call: Any) -> Timer | None:
         found, ops = costing and costing(*call), dispatcher.listener()
@@ -175,6 +174,6 @@ def or_by_its_parts(costing: Costing | None, role: Role, path: str | None) -> Co
 
 
 def _weight_of(tensor: Tensor) -> Tensor | None:
-    """The matrix of weights that it is, or is a view of."""
+    """The matrix of weights that a tensor is, or is a view of."""
     whole = tensor if tensor._base is None else tensor._base
     return whole if isinstance(whole, nn.Parameter) and whole.dim() > 1 else None

@@ -66,12 +66,12 @@ _libraries: dict[str, Callable[[nn.Module], Role | None]] = {}
 
 
 def add_library(name: str, role_of: Callable[[nn.Module], Role | None]) -> None:
-    """For an engine with layers of its own. `role_of` is asked first, and gives None for others."""
+    """Adds an engine's own layers. `role_of` is asked first, and gives None for any other."""
     _libraries[name] = role_of
 
 
 def layer_role(module: nn.Module) -> Role | None:
-    """None for a module that is made of other ops."""
+    """Gives the role of a module that is one op, by its type or arithmetic; None for a block."""
     for role_of in _libraries.values():
         if role := role_of(module):
             return role
@@ -108,7 +108,7 @@ def layer_role(module: nn.Module) -> Role | None:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """A block of several layers may also state its widths, so it must hold the weights itself."""
+    """Whether the module is one matrix product: it states its widths, and holds the weights."""
     parts = set(module._modules.keys()) - {"parametrizations", "_packed_params"}
     if linear_widths(module) is None or isinstance(module, nn.Bilinear) or "base_layer" in parts:
         return False

@@ -47,7 +47,7 @@ def describe(value: Any) -> Any:
 
 
 def as_rows(tensor: Tensor) -> Tensor:
-    """For an op that treats each row alike: a nested tensor's real rows, with no values."""
+    """Stands a dense tensor with no values in for a nested one's real rows. Others pass through."""
     if not tensor.is_nested:
         return tensor
     # Tokens have no width, and their last dimension is the ragged one.
@@ -71,7 +71,7 @@ def _operand(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtyp
 
 
 def weights(layer: nn.Module, *shape: int) -> dict[str, Any]:
-    """Its bias, and all else that it stores as one weight of the shape that it computes with."""
+    """Gives a layer's bias, and all else that it stores as one weight of the shape given."""
     held = dict(chain(layer.named_parameters(), layer.named_buffers()))
     bias, moved = held.get("bias"), weight_bytes(layer)
     # Unpacking torch's int8 layers would copy them. A CPU kernel may leave an empty weight.
@@ -103,19 +103,22 @@ def product_widths(layer: nn.Module) -> tuple[int, int] | None:
 
 
 def narrow_dtype(layer: nn.Module) -> str | None:
-    """Its output is wide again. If only its weights are narrow, the floor is lower than need be."""
+    """The dtype of a layer with 8-bit or 4-bit weights, whose output does not show it.
+
+    If only its weights are narrow, and its arithmetic is wide, the floor is lower than need be.
+    """
     weight = max(own_parameters(layer), key=Tensor.numel, default=None)
     name = None if weight is None else describe(weight.dtype)
     return name if name and name.startswith(("float8", "float4", "int8")) else None
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Whether the sizes that it states may be those of all its ranks together."""
+    """Whether the sizes that a module states may be those of all its ranks together."""
     return any(map(is_distributed, own_parameters(module)))
 
 
 def _has_more_products(layer: nn.Module) -> bool:
-    """As a low-rank update has. A quantised layer's other matrices are its scales."""
+    """Whether a layer has several factors, as a low-rank update has. Scales are no factors."""
     held = {name: each for name, each in layer._parameters.items() if each is not None}
     matrices = [
         each
@@ -188,7 +191,7 @@ def cache_update(_: None, inputs: list[Tensor], outputs: list[Tensor]) -> Operan
 
 
 def routed_experts(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> Operands:
-    """For stacked weights. The integer input says which experts each token goes to."""
+    """Reads a call of stacked experts. Its integer input says which experts each token goes to."""
     routes = next((each for each in inputs if not each.is_floating_point()), None)
     read = inputs[0] if routes is None else routes
     # Reading a device's values would wait for it.
@@ -210,7 +213,10 @@ def routed_experts(layer: nn.Module, inputs: list[Tensor], outputs: list[Tensor]
 
 
 def _takes_every_token(layer: nn.Module) -> bool:
-    """Other stacks, such as one for each of a ranker's fields, share out their input otherwise."""
+    """Whether each of the layer's experts is given every token.
+
+    Other stacks, such as one for each of a ranker's fields, share out their input otherwise.
+    """
     return "Expert" in type(layer).__name__ and code_of(layer).mentions("bmm")
 
 

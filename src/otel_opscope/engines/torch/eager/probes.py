@@ -60,7 +60,7 @@ if hasattr(Probe.__call__, "__code__"):
 
 
 class _Parts(NamedTuple):
-    """A model's modules."""
+    """A model's modules, held weakly."""
 
     ids: frozenset[int]
     each: tuple[weakref.ref[nn.Module], ...]
@@ -69,7 +69,7 @@ class _Parts(NamedTuple):
     kinds: list[Any]
 
     def fingerprint(self) -> list[object]:
-        """All that a plan depends on. It is taken before each detailed step."""
+        """Gathers all that a plan depends on. It is taken before each detailed step."""
         identities, weights = fingerprint(self.each, _WATCHED)
         return [
             identities,
@@ -92,6 +92,8 @@ class _Survey(NamedTuple):
 
 
 class _Planned(NamedTuple):
+    """What the probe of one module is made from."""
+
     module: weakref.ref[nn.Module]
     timer: Timer
     costing: Costing | None
@@ -99,6 +101,8 @@ class _Planned(NamedTuple):
 
 
 class _ProbeSet(NamedTuple):
+    """The probes for a model's modules and functions."""
+
     modules: list[_Planned]
     probes: tuple[MethodProbe, ...]
     """One for each, if its slot is empty, as nearly all are."""
@@ -107,13 +111,18 @@ class _ProbeSet(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """Holds a model's probes, made once and used until the model changes.
+
+    If any weight or the first input is off the CPU, they time thunks: the host only issues ops.
+    """
+
     survey: _Survey
     unattributed: Timer
     sampling: Timer
     attention: AttentionCosts
     quiet: _ProbeSet
     listening: _ProbeSet
-    """For a pass whose inline ops are heard of. These cost a little more."""
+    """For a pass whose inline ops are heard of. These are a little slower."""
     surroundings: Surroundings | None
     """None if its inline ops cannot be heard of."""
     roles: list[tuple[weakref.ref[nn.Module], tuple[str, Role | None]]]
@@ -127,7 +136,7 @@ class Plan:
         return self.quiet.functions
 
     def current_roles(self, is_held: bool) -> Found | None:
-        """Those of all the model's modules, unless some are compiled or have changed."""
+        """The roles of all the model's modules; None if some are compiled or have changed."""
         # A plan that is held has just been checked, and its own probes now change the fingerprint.
         is_current = is_held or self.survey.parts.fingerprint() == self.survey.fingerprint
         if self.survey.has_compiled or not is_current:
@@ -136,7 +145,7 @@ class Plan:
 
 
 class Probes:
-    """One model's. Threads that detail steps at the same time share them."""
+    """Places and removes one model's probes. Threads that detail steps at once share them."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
@@ -148,13 +157,16 @@ class Probes:
         """Which of the plan's sets is in place."""
 
     def prepare(self) -> None:
-        """Call it once nothing more of ours will be put on the model, or taken off."""
+        """Makes the first plan. Call it once nothing more of ours will go on or off the model."""
         with patch_lock(), guarded:  # if this fails, each detailed step tries again
             if self.plan is None:
                 self._refresh(inputs_on_host=True, may_share=True)
 
     def hold(self, *, inputs_on_host: bool, may_share: bool, quiet_in: str = "") -> Plan | None:
-        """`quiet_in` is the kind of step, if one pass of that kind may stand for all."""
+        """Puts the probes in place until `release`.
+
+        `quiet_in` is the kind of step, if a pass of that kind with no inline ops may stand for all.
+        """
         with patch_lock():
             if not self._holders:
                 self._refresh(inputs_on_host, may_share)
@@ -338,7 +350,10 @@ def _around(module: nn.Module, role: Role) -> Around:
 
 
 def _needs_no_listening(module: nn.Module, role: Role) -> bool:
-    """Main ops in code that is not torch's own may turn out not to fit their formula."""
+    """Whether the ops inside a layer may go unheard.
+
+    Main ops in code that is not torch's own may turn out not to fit their formula.
+    """
     if role.op in (LINEAR.op, EXPERTS.op, "aten::convolution", "aten::embedding"):
         return _is_torchs(module)
     return (

@@ -1,4 +1,8 @@
-"""Names a block's linear layers. Widths and the order of use decide; names only break ties."""
+"""Names a block's linear layers. Widths and the order of use decide; names only break ties.
+
+The patterns here are loose for that reason: `wo` may end attention or a feed-forward block. A
+server's layers have no such evidence, so `served/layers.py` has a strict table of whole names.
+"""
 
 import re
 from itertools import permutations
@@ -22,6 +26,8 @@ _SCAN = re.compile(r"(^|_)(cumsum|scan|ssm|recurrent|delta_rule)($|_)")
 
 
 class Projection(NamedTuple):
+    """A linear layer of a block, with its input and output widths."""
+
     name: str
     layer: nn.Module
     k: int
@@ -29,7 +35,9 @@ class Projection(NamedTuple):
 
 
 def projections_of(block: nn.Module) -> list[Projection]:
-    """In the order of use. One that is alone in a wrapper, as in BERT or LoRA, is included."""
+    """Lists a block's linear layers in order of use, with any that is alone in a wrapper, as in
+    BERT.
+    """
     found = []
     for name, child in block.named_children():
         inner = [child] if is_linear(child) else _wrapped(child)
@@ -47,6 +55,7 @@ def _wrapped(wrapper: nn.Module) -> list[nn.Module]:
 
 
 def attention_names(found: list[Projection]) -> dict[nn.Module, str]:
+    """Names each linear layer of a block that computes attention."""
     outputs = [each for each in found if _OUTPUT.fullmatch(each.name)]
     if not outputs and len(found) not in (1, 3):  # three are the query, key and value
         outputs = [each for each in found[-1:] if not _INPUT.search(each.name)]
@@ -70,7 +79,7 @@ def query_groups(found: list[Projection]) -> tuple[int, int] | None:
 
 
 def feed_forward_names(block: nn.Module, found: list[Projection]) -> dict[nn.Module, str]:
-    """Empty unless some layers widen the input and one brings it back."""
+    """Names a feed-forward block's layers. Empty unless some widen the input and one narrows it."""
     declared = bool(_FEED_FORWARD.search(type(block).__name__))
     if len(found) > 4 or is_mixer(block, found):
         return {}
@@ -93,7 +102,7 @@ def feed_forward_names(block: nn.Module, found: list[Projection]) -> dict[nn.Mod
 
 
 def projection_named(name: str, holders: str, widens: bool | None) -> str:
-    """Where the block is gone, and only the names of the classes round the layer are left."""
+    """Names a layer of an FX graph, where only the names of the classes round it are left."""
     if re.search("attention|attn", holders, re.I):
         return "OutputProjection" if _OUTPUT.fullmatch(name) else "QkvProjection"
     if widens is None or not (_FEED_FORWARD.search(holders) or re.search("Layer|Block", holders)):
@@ -106,7 +115,7 @@ def projection_named(name: str, holders: str, widens: bool | None) -> str:
 
 
 def is_mixer(block: nn.Module, found: list[Projection]) -> bool:
-    """Whether it carries a state along the sequence between its projections, as Mamba does."""
+    """Whether a block carries a state along the sequence between its projections, as Mamba does."""
     if len(found) < 2 or _FEED_FORWARD.search(type(block).__name__):
         return False
     # A convolution at the model's own width comes before or after a feed-forward block.

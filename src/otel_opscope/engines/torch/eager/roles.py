@@ -1,4 +1,8 @@
-"""Gives each module of a model its brick. A block is named for the inline code that it runs."""
+"""Gives each module of a model its brick. A block is named for the inline code that it runs.
+
+Modules are known by their types, their layers' widths and what their `forward` calls. One that fits
+no brick is named after its class.
+"""
 
 import re
 from collections.abc import Iterator
@@ -29,6 +33,8 @@ Found = dict[nn.Module, tuple[str, Role | None]]
 
 
 class Roles:
+    """Surveys a model once, and holds each module's path and role."""
+
     def __init__(
         self, model: nn.Module, *, times_attention: bool, enters_compiled: bool = False
     ) -> None:
@@ -51,7 +57,7 @@ class Roles:
         return any(came_from_dynamo(x) for each in self.callers for x in values_named_by(each))
 
     def _visit(self, module: nn.Module, path: str, within: str | None) -> None:
-        """Everything `within` an adapter or a list of experts belongs to that one brick."""
+        """Gives a module and its parts roles. All `within` an adapter or experts is that brick."""
         if module in self.found or does_nothing(module):
             return
         role = Role(_source_name(module)) if self._is_opaque(module) else layer_role(module)
@@ -86,6 +92,7 @@ class Roles:
         return (role if role.op == LINEAR.op else LINEAR).named(brick) if brick else role
 
     def _block_role(self, block: nn.Module, experts: nn.Module | None) -> Role | None:
+        """Names a block's linear layers, and gives the role of its own inline code, if any."""
         if "base_layer" in block._modules:
             return Role("Adapter")
         found, code = projections.projections_of(block), code_of(block)
@@ -114,7 +121,12 @@ class Roles:
             return None
         is_root = block is self._model
         has_own_work = projections.is_mixer(block, found) or runs_package(block)
-        if has_own_work or code.multiplies_matrices or code.mentions("weight") or own_parameters(block):
+        if (
+            has_own_work
+            or code.multiplies_matrices
+            or code.mentions("weight")
+            or own_parameters(block)
+        ):
             return None if is_root else replace(own_name, category="FFN" if feed_forward else None)
         if feed_forward and not holds_attention and "+" not in code.operators:
             return Role("Activation")
@@ -140,7 +152,7 @@ def _source_name(compiled: nn.Module) -> str:
 
 
 def attends(block: nn.Module) -> bool:
-    """Whether its own code computes attention."""
+    """Whether a block's own code computes attention."""
     code = code_of(block)
     if code.mentions(*ATTENTION_CALLS):
         return True
@@ -182,7 +194,7 @@ def _routers(block: nn.Module, experts: nn.Module) -> Iterator[nn.Module]:
 
 
 def _output_heads(model: nn.Module) -> Iterator[nn.Module]:
-    """The output embeddings of transformers; elsewhere a last layer that mirrors the first."""
+    """Finds transformers' output embeddings, or elsewhere a last layer that mirrors the first."""
     modules = list(model.modules())
     declared = [each for each in modules if hasattr(type(each), "get_output_embeddings")]
     heads = []

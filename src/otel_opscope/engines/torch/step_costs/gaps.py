@@ -36,7 +36,10 @@ class _Holder(NamedTuple):
 
 
 class Gaps:
-    """Each answer has, for every brick that lacks a cost, the bytes of weights at stake."""
+    """Finds the bricks of one model that lack a cost.
+
+    Each answer has, for every such brick, the bytes of weights at stake, or infinity if unknown.
+    """
 
     def __init__(self, roles: Found) -> None:
         self._holders: list[_Holder] = []
@@ -61,10 +64,11 @@ class Gaps:
             )
 
     def of_layers(self) -> dict[str, float]:
-        """Before any op has been seen: whatever has weights and no formula."""
+        """Finds the layers that have weights and no formula, before any op has been seen."""
         return _weighed((each for each in self._holders if not each.has_formula), None)
 
     def of_pass(self, calls: Sequence[Call], ops: InlineOps | None) -> dict[str, float]:
+        """Finds what ran in a detailed pass and has no cost."""
         called = {call.timer.origin.module or "" for call in calls}
         bricks = [call for call in calls if call.timer.site.name != "Unattributed"]
         uncosted = [call for call in bricks if call.bytes is None]
@@ -103,7 +107,7 @@ def _weighed(holders: Iterator[_Holder], ops: InlineOps | None) -> dict[str, flo
 
 
 def _matrices(module: nn.Module) -> Iterator[Tensor]:
-    """Those that it may multiply by. A quantised one is often kept as a buffer."""
+    """Finds the matrices that a module may multiply by. A quantised one is often a buffer."""
     buffers = {name: each for name, each in module._buffers.items() if "weight" in name}
     for name, each in {**module._parameters, **buffers}.items():
         if each is None or not is_matrix(each) or _NOT_MULTIPLIED.search(name):

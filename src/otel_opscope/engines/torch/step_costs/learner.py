@@ -58,7 +58,10 @@ class CostLearner:
         self._checks = 0
 
     def refresh(self, plan: Plan | None, *, is_held: bool) -> None:
-        """`plan` is the probes' latest, which is made anew when the model's modules change."""
+        """Learns the cost anew if the model's device, dtype or modules have changed.
+
+        `plan` is the probes' latest, which is made anew when the modules change.
+        """
         if (model := self._model()) is None:
             return
         weight = next(model.parameters(), None)
@@ -75,7 +78,9 @@ class CostLearner:
             self._learn(model, plan.current_roles(is_held) if plan else None, cast)
 
     def wants_check(self, ops: InlineOps | None, shapes: Shapes | None) -> bool:
-        """Asked for each detailed step. One that can teach no cost is checked ever more rarely."""
+        """Whether to check this detailed step. One that can teach no cost is checked ever more
+        rarely.
+        """
         self._checks += 1
         can_teach = self.stack is None and shapes is not None
         is_news = can_teach or (ops is not None and self._checks < _FIRST_CHECKS)
@@ -109,7 +114,7 @@ class CostLearner:
             self.costs.set_table(self._shapes)
 
     def learn_from_kernels(self, shapes: Shapes | None, calls: Sequence[Call]) -> None:
-        """From the calls of a pass that was compiled whole."""
+        """Learns the cost at these shapes from the kernels of a pass that was compiled whole."""
         if self.knows_layers or not shapes:
             return
         kernels = [x for x in calls if x.timer.site.name not in (WRAPPERS, COMPILING_BRICK)]
@@ -151,7 +156,10 @@ class CostLearner:
 
 
 def _agrees(stack: Structure, work: Work, calls: Sequence[Call], flops: int) -> bool:
-    """Some attention kernels have no cost as bricks, and a stack has no adapters."""
+    """Whether a stack's FLOPs match those of a detailed pass.
+
+    Attention and adapters are left out: some of the first has no cost, and a stack has no adapters.
+    """
     left_out = (each for each in calls if each.timer.site.name in ("FusedAttention", "Adapter"))
     flops -= sum(each.flops or 0 for each in left_out)
     expected = stack.cost.of(work._replace(pairs=0, window_pairs=0))[0]
@@ -164,7 +172,7 @@ def _has_products(layer: nn.Module) -> bool:
 
 
 def _dtype_of(layer: nn.Module, activations: torch.dtype, device: str | None) -> str:
-    """The one whose peak rate the layer's products cannot beat."""
+    """The dtype whose peak rate the layer's products cannot beat."""
     if "_packed_params" in layer._modules:
         return "int8"
     if narrow := narrow_dtype(layer):

@@ -1,4 +1,7 @@
-"""The cost of a call by the shapes of its arguments, for a model that takes no tokens."""
+"""The cost of a call by the shapes of its arguments, for a model that takes no tokens.
+
+Two batch sizes give the cost at every other, if it is linear in them.
+"""
 
 from collections.abc import Mapping
 from math import isclose, prod
@@ -17,7 +20,10 @@ _ALIKE = 0.01
 
 
 def shapes_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Shapes | None:
-    """None if an argument may hide work, as a graph or a text does. plain_calls.h agrees."""
+    """Gives the key that a call's cost is kept under. plain_calls.h makes the same one.
+
+    None if an argument may hide work, as a graph or a text does.
+    """
     found: list[object] = []
     waiting = [*args, *kwargs.values()]
     for given in waiting:  # grows as it is read

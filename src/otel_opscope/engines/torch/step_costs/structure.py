@@ -30,6 +30,8 @@ _ROW_BY_ROW = frozenset(
 
 
 class Structure(NamedTuple):
+    """A model's cost as a linear function of a step's counts, and what decides those counts."""
+
     cost: LinearCost
     is_causal: bool = False
     window: int = 0
@@ -43,7 +45,7 @@ class _Unknown(Exception):
 
 
 def structure_of(roles: Found, dtype: torch.dtype) -> Structure | None:
-    """`dtype` is that of the activations."""
+    """Works out a model's structure; None if it is of neither kind. `dtype` is the activations'."""
     survey = _Survey(roles, dtype)
     try:
         return survey.stack() if survey.blocks else survey.chain()
@@ -52,6 +54,8 @@ def structure_of(roles: Found, dtype: torch.dtype) -> Structure | None:
 
 
 class _Survey:
+    """Adds up the cost of a model's layers. It raises `_Unknown` at any that does not fit."""
+
     def __init__(self, roles: Found, dtype: torch.dtype) -> None:
         self._dtype, self._cost = dtype, LinearCost()
         self._at = {path: module for module, (path, _) in roles.items()}
@@ -119,7 +123,7 @@ class _Survey:
         self._cost.add("pass", 0, share * (one.bytes - moved))
 
     def _one_row_and_two(self, layer: nn.Module, role: Role, k: int, n: int) -> tuple[Cost, Cost]:
-        """By the formula that its brick has, on tensors with shapes and no values."""
+        """Costs a layer for one row and for two, by its brick's formula, on meta tensors."""
         costs, cost = [], call_cost(role)
         for rows in (1, 2):
             given = torch.int64 if role.op == _EMBEDDING else self._dtype
@@ -131,7 +135,7 @@ class _Survey:
         return costs[0], costs[1]
 
     def _widths_at(self, path: str, role: Role) -> tuple[int, int] | None:
-        """What a row is as it goes in and comes out. None for a small op where that is unknown."""
+        """A row's widths going into a layer and out. None for a small op where they are unknown."""
         layer = self._at[path]
         if role.op == LINEAR.op:
             return _widths(layer)
@@ -173,7 +177,7 @@ class _Survey:
             self._add_op("opscope::cache_update", {"others": [key, key]})
 
     def _add_stacked_experts(self, layer: nn.Module, config: Any) -> None:
-        """Every token may choose the same experts, so their bytes are a lower bound."""
+        """Adds experts. All tokens may choose the same ones, so their bytes are a lower bound."""
         count, chosen = expert_count(layer), _chosen(config)
         if chosen > count or (stacked := operands.stacked_weights(layer)) is None:
             raise _Unknown
@@ -204,7 +208,7 @@ class _Survey:
         raise _Unknown
 
     def _is_head(self, path: str, role: Role) -> bool:
-        """Outside the stack, a product may see only the rows that get logits, or one a sequence."""
+        """Whether a layer outside the stack sees only rows that get logits, or one a sequence."""
         is_beside_product = role.op == ACTIVATION.op and any(
             map(linear_widths, self._siblings(path))
         )
@@ -212,7 +216,7 @@ class _Survey:
 
 
 def _only_calls_its_parts(block: nn.Module) -> bool:
-    """Whether its code is sure to run each of them, on as many rows as it was given."""
+    """Whether a block's code is sure to run each of its parts, on as many rows as it was given."""
     if type(block) in (nn.Sequential, nn.ModuleList):
         weighty = [each for each in block if next(each.parameters(), None) is not None]
         return len(set(weighty)) == len(weighty)  # one that is listed twice is surveyed once

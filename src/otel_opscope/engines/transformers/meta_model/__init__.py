@@ -23,6 +23,8 @@ _STATE_DTYPES = ("mamba_ssm_cache_dtype", "mamba_ssm_dtype")
 
 
 class MetaModel:
+    """Builds a model from its config with no weights, and works out the ops of its passes."""
+
     def __init__(
         self, config: Any, dtype: str, format_of: FormatOf, cache_bits: int | None, *, unties: bool
     ) -> None:
@@ -52,7 +54,7 @@ class MetaModel:
         self._widths = width, getattr(getattr(torch, str(stated), None), "itemsize", width)
 
     def work_out(self, batch: int, context: int) -> tuple[dict[str, Workload], Footprint]:
-        """A prefill of `context` tokens and the decode that reaches it; or one forward."""
+        """Costs a prefill of `context` tokens and the decode that reaches it; or one forward."""
         text, tally, found = self._text, self._tally, dict[str, Workload]()
         generates = bool(self._head or text.can_generate())
         cache_bytes: int | None = None if generates else 0

@@ -39,7 +39,7 @@ class Attention:
 
     @property
     def cache_bytes(self) -> int:
-        """Layers that share their keys count once."""
+        """The size of the cache. Layers that share their keys count once."""
         return round(sum(size for _, size in self._caches.values()))
 
     def note_mask(self, mask: Tensor, function: MaskFunction) -> None:
@@ -60,7 +60,9 @@ class Attention:
         return (self._positions(queries) + 1).clamp(max=min(keys, window or keys))
 
     def sparse(self, block: Any, reach: Tensor, selected: int | None) -> Tensor:
-        """An indexer selects among the keys, or among summaries that are seen beside a window."""
+        """Narrows `reach` to the keys that an indexer selects, or adds the summaries beside a
+        window.
+        """
         if rate := getattr(getattr(block, "compressor", None), "compress_rate", None):
             summaries = (self._positions(len(reach)) + 1) // rate
             return reach + (summaries.clamp(max=selected) if selected else summaries)
@@ -69,7 +71,9 @@ class Attention:
     def costs(
         self, block: Any, query: Tensor, key: Tensor, value: Tensor, reach: Tensor, written: int
     ) -> Mapping[str, Cost]:
-        """By brick. Shapes are (..., heads, tokens, size), and `written` tokens were cached."""
+        """Costs one layer, by brick. Shapes are (..., heads, tokens, size); `written` tokens were
+        cached.
+        """
         (*heads, queries, size), (keys, value_size) = query.shape, value.shape[-2:]
         key_heads = self._distinct(key) // (keys * size)
         is_one = (
@@ -95,7 +99,9 @@ class Attention:
         return {"FusedAttention": found} | ({"KvCache": Cost(0, round(stored))} if written else {})
 
     def index_cost(self, left: Tensor, right: Tensor, queries: int, *, is_first: bool) -> Cost:
-        """One of an indexer's products. The first scores every earlier key, and keeps no scores."""
+        """Costs one of an indexer's products. The first scores every earlier key, and keeps no
+        scores.
+        """
         seen = self.past + (queries + 1) / 2
         flops = round(2 * left.numel() * right.shape[-1] * seen / (self.past + queries))
         if not is_first:
@@ -109,7 +115,7 @@ class Attention:
 
 
 class _AsZeros(TorchDispatchMode):  # type: ignore[misc]
-    """A mask's function may look at the padding, of which there is none."""
+    """Reads meta tensors as zeros, for a mask's function that looks at the padding."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def zeros(each: Tensor) -> Tensor:
@@ -119,7 +125,7 @@ class _AsZeros(TorchDispatchMode):  # type: ignore[misc]
 
 
 def _visible(function: MaskFunction, positions: Tensor, keys: int) -> Tensor:
-    """A query sees one run of keys round itself, so bisection finds each end of the run."""
+    """Counts the keys that each query sees. They are one run round it, found by bisection."""
     last, zero = int(positions[-1]), torch.zeros(1, dtype=torch.long)
     first = last + 1 - keys
     own, count = positions.clamp(min=first), torch.ones_like(positions)

@@ -37,12 +37,12 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         self._results: dict[object, tuple[Any, Any, torch.dtype]] = {}
 
     def weight_in(self, tensor: Tensor) -> Weight | None:
-        """The weight that it is a view or a copy of."""
+        """The weight that a tensor is a view or a copy of."""
         origin = self._origins.get(storage_of(tensor))
         return origin.weight if origin else None
 
     def distinct(self, tensor: Tensor) -> int:
-        """Its elements, not counting those that are repeated for each head or each sequence."""
+        """Counts a tensor's elements, without those repeated for each head or each sequence."""
         sizes = zip(tensor.shape, tensor.stride(), strict=True)
         count = int(prod(size if stride else min(size, 1) for size, stride in sizes))
         origin = self._origins.get(storage_of(tensor))
@@ -65,7 +65,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """torch works out most meta results in Python, and each layer asks for the same ones."""
+        """Runs an op, or reuses its result: torch works most out in Python, and layers repeat."""
         key = op, _signature((args, (*kwargs.items(),)))
         if known := self._results.get(key):
             return torch.empty_strided(*known[:2], dtype=known[2], device="meta")

@@ -1,4 +1,4 @@
-"""Layers that keep a state of a fixed size in place of keys: state spaces, and linear attention."""
+"""Costs layers that keep a fixed-size state in place of keys: state spaces and linear attention."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -28,7 +28,7 @@ def is_mixer(module: nn.Module) -> bool:
 
 
 def run_first_token(forward: Any, hidden: Tensor, args: Any, kwargs: Any) -> Any:
-    """Every token costs a mixer the same, so one is run. The result has the shape for all."""
+    """Runs a mixer on one token, since each costs the same. The result has the shape for all."""
     batch, tokens, _ = hidden.shape
 
     def first(value: Any) -> Any:
@@ -59,7 +59,9 @@ class States:
         return None if self._mixers and not found else found
 
     def ops(self, tokens: int, *, has_past: bool) -> list[WorkloadOp]:
-        """A state stays on the chip through a pass. It is written once, and read if it had one."""
+        """Costs the states of a pass. Each stays on the chip, so it is written once and read at
+        most once.
+        """
         if self.stored_bytes is None:
             return [WorkloadOp(BRICK, is_partial=True)]
         is_delta = any(map(_is_delta_rule, self._mixers))
@@ -71,7 +73,7 @@ class States:
 
 
 def _is_delta_rule(mixer: nn.Module) -> bool:
-    """State spaces have a skip connection `D` beside their decay, and delta rules have none."""
+    """Tells a delta rule from a state space, which has a skip connection `D` beside its decay."""
     names = {name.rpartition(".")[2] for name, _ in mixer.named_parameters()}
     return "A_log" in names and "D" not in names
 

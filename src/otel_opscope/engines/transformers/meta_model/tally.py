@@ -40,12 +40,14 @@ _GLUE = ("Residual", "AttentionGlue", "Activation")
 
 
 def _is_indexer(module: nn.Module) -> bool:
-    """It chooses the keys that sparse attention sees."""
+    """Whether the module chooses the keys that sparse attention sees."""
     return type(module).__name__.endswith("Indexer")
 
 
 @dataclass(eq=False)
 class _Call:
+    """The sums of one open call of a module."""
+
     module: nn.Module
     brick: str | None
     inputs: list[Tensor]
@@ -71,6 +73,8 @@ class _Call:
 
 
 class Tally:
+    """Turns the module calls and ops of a pass on the meta device into bricks with costs."""
+
     def __init__(
         self,
         model: Any,
@@ -97,7 +101,9 @@ class Tally:
 
     @property
     def ops(self) -> list[WorkloadOp]:
-        """Glue has no cost, and is left out of a brick whose other calls have one."""
+        """The pass's bricks. Glue has no cost, and is left out of a brick whose other calls have
+        one.
+        """
         costed = {op.name for op in self._ops if op.flops is not None}
         return [x for x in self._ops if x.flops is not None or x.is_partial or x.name not in costed]
 
@@ -173,7 +179,7 @@ class Tally:
         )
 
     def _add(self, brick: str, cost: Cost, once: int = 0, gemms: Any = (), **rest: Any) -> None:
-        """`once` is the bytes that do not grow with the tokens."""
+        """Adds one call of a brick. `once` is the bytes that do not grow with the tokens."""
         times = self._repeats or 1
         gemms = (*(each._replace(m=each.m * times, flops=each.flops * times) for each in gemms),)
         flops, moved = (cost.flops or 0) * times, cost.bytes * times + once
@@ -232,7 +238,11 @@ class Tally:
         )
 
     def _settle_weightless(self, call: _Call) -> None:
-        """Those of a recurrence or a table of angles are one way to work those out, and no more."""
+        """Costs a call's products that have no weights: as attention, an indexer's, or plain ones.
+
+        Those of a recurrence or a table of angles are only one way to work those out, and are left
+        out.
+        """
         products = call.weightless
         if not products or self._repeats or call.brick == "RopeEmbedding":
             return
@@ -266,7 +276,7 @@ class Tally:
     def _attention(
         self, call: _Call, query: Tensor, key: Tensor, value: Tensor, masks: Any, given: Any
     ) -> None:
-        """With no masks at all, a query sees every key."""
+        """Costs one layer's attention. With no masks at all, a query sees every key."""
         block, config = call.module, self._model.config
         is_decoder = self._model.can_generate() and not config.is_encoder_decoder
         reach = self.attention.reach(

@@ -23,6 +23,8 @@ _PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 
 @dataclass(eq=False)
 class Weight:
+    """One parameter, as it is stored and as far as the passes use it."""
+
     path: str
     tensor: Tensor
     shape: tuple[int, ...]
@@ -43,7 +45,7 @@ class Weight:
 
 
 def routed_experts(module: nn.Module) -> int:
-    """How many experts it holds, in stacks or in any other way; 0 for other modules."""
+    """How many experts a module holds, in stacks or in any other way; 0 for other modules."""
     is_named = type(module).__name__.endswith("Experts")
     return expert_count(module) or (getattr(module, "num_experts", 0) if is_named else 0)
 
@@ -51,7 +53,7 @@ def routed_experts(module: nn.Module) -> int:
 def weights_of(
     model: Any, bricks: dict[nn.Module, str], plain: Format, format_of: FormatOf
 ) -> dict[Tensor, Weight]:
-    """A weight that layers share is listed once, as the first of them has it."""
+    """Lists a model's weights. One that layers share is listed once, as the first has it."""
     renamings = [
         each.reverse_transform() for each in get_model_conversion_mapping(model, add_legacy=False)
     ]
@@ -94,7 +96,7 @@ def _held_by(module: nn.Module, brick: str | None) -> Iterator[tuple[str, Tensor
 
 
 def _spellings(path: str, renamings: list[Any]) -> tuple[str, ...]:
-    """Its layer's name here, and those that it may have had where the checkpoint was made."""
+    """Gives the name of a weight's layer here, and those that it may have had in the checkpoint."""
     saved = path
     for renaming in reversed(renamings):
         saved = renaming.rename_source_key(saved)[0]
