@@ -85,12 +85,18 @@ class TestCompiled(SglangChecks):
         "TORCH_LOGS": "recompiles",
     }
 
+    def test_a_batch_too_large_for_its_graphs_has_eager_bricks(self, server):
+        _, counted = counting(server, lambda: server.complete(new_prompt(7), 5, n=2))
+        found = counted("opscope_brick_flops_total", brick="DownProjection", step="decode")
+        assert found == 2 * 4 * LAYERS * 2 * PRODUCTS["DownProjection"]
+
     def test_kernels_are_bricks_and_nothing_is_compiled_again(self, server):
         _, counted = counting(server, lambda: server.complete(new_prompt(7), 4))
         for brick, elements in PRODUCTS.items():
             found = counted("opscope_brick_flops_total", brick=brick, step="decode")
             assert found == 3 * LAYERS * 2 * elements
-        assert counted("opscope_brick_duration_seconds_count", brick="GuardsAndWrappers") >= 3
+        # Each step has Inductor's wrapper, and SGLang's round it.
+        assert counted("opscope_brick_duration_seconds_count", brick="GuardsAndWrappers") == 2 * 3
         assert "Recompiling" not in server.log.read_text().split("Uvicorn running")[1]
 
     def test_a_default_shutdown_loses_nothing(self, server):

@@ -9,14 +9,17 @@ from weakref import proxy
 
 from torch import Tensor, nn
 
-from otel_opscope.engines.interface import Step, guarded
+from otel_opscope.engines.interface import Probe, Step, guarded
 from otel_opscope.engines.sglang.arrivals import features
+from otel_opscope.engines.torch.compiled.passes import costing_of_compiled
+from otel_opscope.engines.torch.eager.costing import host_timer
 from otel_opscope.engines.torch.eager.layers import Role
 from otel_opscope.engines.torch.eager.operands import Operands, like
 from otel_opscope.engines.torch.served import layers
 from otel_opscope.engines.torch.served.adapters import Adapters, size_of
 from otel_opscope.engines.torch.served.layers import Library
 from otel_opscope.engines.torch.served.model import ServedModel, ServedPass
+from otel_opscope.ops.table import UNNAMED
 
 
 class RunnersModel(ServedModel):
@@ -65,10 +68,11 @@ class RunnersModel(ServedModel):
 
     def _begin_pass(self, step: Step, lengths: list[tuple[int, int]], batch: Any) -> ServedPass:
         runner, kind = self._runner, "decode" if step.kind == "decode" else "prefill"
-        graphs = getattr(runner, f"{kind}_cuda_graph_runner", None)
+        graphs: Any = getattr(runner, f"{kind}_cuda_graph_runner", None)
         self.compiled = graphs is not None and type(graphs).__name__ != "EagerRunner"
+        if self.compiled and self.on_host and kind == "decode":  # a larger batch runs eagerly
+            self.compiled = len(lengths) <= graphs.max_bs or graphs.enable_dynamic_graph
         running = self.begin_pass(step, lengths, batch)
-        # On a CPU the whole model is compiled, and any change to it would have it compiled again.
         if self.compiled and not self.on_host:
             self.time_heads(running)
         with features.trying("input_preparation"):
@@ -77,6 +81,13 @@ class RunnersModel(ServedModel):
             if running.has_bricks and not self.has_draft_model:  # which runs before this model
                 called = runner if self.compiled else runner.model
                 running.prepare_until(called, "forward", self.on_host)
+            # On a CPU the whole model is compiled, and a change to it would have it compiled again.
+            if running.has_bricks and self.compiled and self.on_host:
+                timer, costing = (
+                    host_timer(Role(UNNAMED), None, None, None),
+                    costing_of_compiled(None),
+                )
+                running.divert(graphs, "execute", Probe(timer, graphs.execute, costing, None))
         return running
 
 

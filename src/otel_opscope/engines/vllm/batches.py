@@ -23,7 +23,10 @@ class Note(NamedTuple):
     batch: Batch | None
     """None where there is nothing to run."""
     earlier: list[Tokens]
-    """What earlier batches came to. vLLM follows any that gave tokens with another, if empty."""
+    """What earlier batches came to. vLLM follows any that gave tokens with another, if empty.
+
+    A worker that Ctrl-C ends between the two never hears of the last step's tokens.
+    """
 
 
 def pin_note(scheduled: Any, note: Note) -> None:
