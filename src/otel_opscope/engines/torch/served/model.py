@@ -48,7 +48,8 @@ class ServedModel:
         self.on_host, self.compiled, self._engine = on_host, compiled, library.features.name
         self._instrumented = InstrumentedModel(model, name)
         self._instrumented.probes.prepare()
-        self._instrumented.learner = self._learner = ServedCosts(model)
+        survey = self._instrumented.compiled_code.survey
+        self._instrumented.learner = self._learner = ServedCosts(model, survey)
         self.costs, self.has_draft_model = self._learner.costs, has_draft_model
         self._heads = [
             (ref(each), host_timer(role, path, None, None), module_costing(each, role, path))
