@@ -5,7 +5,7 @@ INSTALL = >&2 checks/install.sh $(PYTHON) $(@D)
 SOURCES := pyproject.toml setup.py $(wildcard src/otel_opscope/core/native/*.[ch] src/otel_opscope/ops/*/*.c src/otel_opscope/engines/*/native/*.[ch])
 
 PYTEST := $(BIN)/python -m pytest --quiet
-PROGRAM_TESTS := tests/attach tests/cli tests/compatibility tests/stack tests/test_tutorial.py
+PROGRAM_TESTS := tests/attach tests/cli tests/compatibility tests/stack
 FAST_TESTS := $(addprefix tests/,core data ops export formats compatibility report/test_*.py report/cause report/diff \
 	engines/test_costs.py engines/test_roles.py engines/test_tokens.py test_api.py test_results.py test_docs.py)
 
@@ -42,13 +42,15 @@ test: $(VENV)/.dev
 	@# Tests start hundreds of programs, which would each compile us where Python writes no bytecode.
 	@$(BIN)/python -m compileall -q src
 	$(if $(ARGS),$(PYTEST) $(ARGS),@$(MAKE) --no-print-directory --jobs=2 test-programs test-library)
+	@# It stages a shortage of cores, so it runs alone.
+	$(if $(ARGS),,$(PYTEST) tests/test_tutorial.py)
 
 # Two halves that take about as long as each other. Only the first uses fixed ports.
 test-programs: $(VENV)/.dev
 	$(PYTEST) $(PROGRAM_TESTS)
 
 test-library: $(VENV)/.dev
-	$(PYTEST) $(addprefix --ignore=,$(PROGRAM_TESTS))
+	$(PYTEST) $(addprefix --ignore=,$(PROGRAM_TESTS) tests/test_tutorial.py)
 	OPSCOPE_RECORDER=python $(PYTEST) tests/core tests/engines
 
 test-fast: $(VENV)/.dev

@@ -118,7 +118,9 @@ def take_turns(kind: str, threads: int, length: int, seconds: float, port: int) 
             copy_context().run(session.run, None, feed)
         spent[arm] += (taken := clock() - start)
         upkeep = (now() - host_now() - upkeep_ns) / 1e9
-        found = Turn(taken, upkeep, ledger.overhead_ns > detail_ns) if arm == "ours" else Turn(taken)
+        found = (
+            Turn(taken, upkeep, ledger.overhead_ns > detail_ns) if arm == "ours" else Turn(taken)
+        )
         if spent["ours"] > SCRAPE_SECONDS * (len(scrapers) + 0.5):
             scrapers.append(subprocess.Popen([sys.executable, "-c", _SCRAPE, str(port)]))
             scrapers[-1].wait()
@@ -212,9 +214,7 @@ def overhead(kind: str, threads: int, seconds: float) -> None:
     verdict = judged(found, 1.01) if noise.low <= 1 <= noise.high else "void: see the control"
     print(f"MiniLM, {kind}, {threads} thread(s), runs of {run_seconds * 1e3:.1f} ms")
     print(f"  ours / bare: {found:.4f}; target 1.01: {verdict}\n  control: {noise:.4f}")
-    print(
-        f"  our threads and launcher: {share:.4f}; the pool's log: {log.value * 1e6:.0f} µs"
-    )
+    print(f"  our threads and launcher: {share:.4f}; the pool's log: {log.value * 1e6:.0f} µs")
     print(f"  the runs alone: {inside.value:.4f}; with the stalls: {ratio(our_times, both):.4f}")
     extra = difference(our_times, bare_times).value / RUNS_A_TURN
     rare = sum(each.has_rare_work for each in ours)

@@ -352,3 +352,12 @@ def test_bad_input_gets_one_line(saved):
         outcome = run("diff", *arguments)
         assert (outcome.status, outcome.out, outcome.err.count("\n")) == (2, "", 1)
         assert cause in outcome.err
+
+
+def test_sampling_that_only_one_run_timed_has_not_become_free(diff):
+    timed, untimed = ({**USUAL, name: 2 * MS} for name in ("Sampling", None))
+    for pair, when in (((timed, untimed), "before"), ((untimed, timed), "after")):
+        found = diff(*map(steps, pair))
+        assert {row["verdict"] for row in found["bricks"]} == {"same"}
+        assert found["rows"][REST]["after_seconds"] == pytest.approx(2 * MS)
+        assert any(f"Sampling was timed only {when}" in note for note in found["notes"])

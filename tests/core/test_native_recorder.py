@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -341,8 +342,10 @@ def test_random_programs_leak_no_memory():
         gc.collect()
         return sys.getallocatedblocks()
 
-    warm = blocks_after(20)  # which fills the lists of spare objects
-    assert blocks_after(10) - warm < 50  # each round makes hundreds of every object
+    blocks = [blocks_after(20)]  # which fills the lists of spare objects
+    blocks += (blocks_after(10) for _ in range(3))
+    # Each round makes hundreds of every object. A leak shows each time, and other threads do not.
+    assert min(after - before for before, after in pairwise(blocks)) < 50
 
 
 def test_every_reference_is_given_back():

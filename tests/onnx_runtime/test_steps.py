@@ -206,7 +206,9 @@ def test_a_known_shape_with_other_padding_has_its_own_cost(sampled):
     served, lengths = opscope.instrument(session(transformer())), [3] * 30 + [5, 1, 2, 4] * 10
     for length in lengths:
         served.run(None, text(5, length))
-    assert sampled.profile.steps[0].flops == sum(transformer_flops(10, 5 * (5 + x)) for x in lengths)
+    assert sampled.profile.steps[0].flops == sum(
+        transformer_flops(10, 5 * (5 + x)) for x in lengths
+    )
 
 
 @needs_profiler

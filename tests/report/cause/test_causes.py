@@ -244,6 +244,7 @@ def test_a_brick_that_stands_for_a_block_is_not_taken_for_one_op(monkeypatch, na
 
 def test_larger_batches_are_told_with_what_they_gained():
     gained = cause(scene(factor=2, batch=4)).evidence
+    assert "(10.0 ms to 20.0 ms a token, for each sequence)" in gained
     assert "in return, all sequences together get 2.0 times the tok/s" in gained
     wasted = cause(scene(factor=4, batch=4)).evidence
     assert wasted.endswith("; limit batches and prompts, or add capacity.")

@@ -339,6 +339,9 @@ def _happening(claim: Claim) -> str:
 
 def _finding(subject: _Subject) -> str:
     times = f"{duration(subject.old.round_ns)} to {duration(subject.new.round_ns)} a {subject.unit}"
+    rows = (*subject.olds, *subject.news)
+    if subject.unit == "token" and any((row.sequences or 0) > row.count for row in rows):
+        times += ", for each sequence"  # the tables divide a step's time among its sequences
     way = "slower" if subject.slower >= 0 else "faster"
     return f"{subject.title} is {abs(subject.slower):.0%} {way} ({times})"
 

@@ -33,6 +33,7 @@ from otel_opscope.report.diff.parts import (
     lined_up,
     step_part,
     with_rest,
+    without_one_sided,
 )
 from otel_opscope.report.diff.warm_up import has_cold_step, warmed
 
@@ -52,6 +53,8 @@ def compare_runs(measured: Runs, lone_steps_are_cold: bool) -> Comparison:
     notes: list[str] = []
     olds, news = _bricks(runs, counts, notes)
     before, after = map(_side, measured, runs)
+    if unit != "run":
+        notes += without_one_sided(olds, news)
     if across := other_engines(before, after) is not None:
         notes += [*lined_up(olds, news), *_on_lone_bricks(olds, news)]
     # The overhead of a detailed step differs from engine to engine.

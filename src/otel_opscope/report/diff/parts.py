@@ -19,6 +19,8 @@ _FUSED = {
     "FusedAttention": ("AttentionScore", "AttentionSoftmax", "AttentionOutput"),
     "MultiheadAttention": ("QkvProjection", "FusedAttention", "OutputProjection"),
 }
+# Work round the model that every server does, though we cannot time it in all of them.
+_NOT_ALWAYS_TIMED = ("InputPreparation", "Sampling")
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,15 @@ def lined_up(olds: dict[str, PartTime], news: dict[str, PartTime]) -> Iterator[s
                 side[whole] = summed([side.pop(name) for name in names])
             joined = (name for name in members if name in (*found[0], *found[1]))
             yield f"{whole} includes {', '.join(joined)}, so that both runs hold the same work."
+
+
+def without_one_sided(olds: dict[str, PartTime], news: dict[str, PartTime]) -> Iterator[str]:
+    """Leaves to the rest of the step what both runs did but only one timed, and says which."""
+    for name in _NOT_ALWAYS_TIMED:
+        for side, other, when in ((olds, news, "before"), (news, olds, "after")):
+            if name in side and name not in other:
+                del side[name]
+                yield f"{name} was timed only {when}, so both runs have it in {REST}."
 
 
 def summed(parts: list[PartTime]) -> PartTime:
