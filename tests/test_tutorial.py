@@ -116,7 +116,7 @@ def check_diff(diff, *, undisturbed):
     bricks = first_table(decode, "brick")
     assert bricks["LmHead"]["work"].startswith("-")
     if undisturbed:  # or another test's use of the core is part of the change
-        assert re.match(r"Cause \(load\): .* slower .*in return, .* times the tok/s", diff), diff
+        assert re.match(r"Cause \(load\): .* times the tok/s in all, but is .* slower", diff), diff
         assert (bricks["total"]["change"][0], bricks["total"]["verdict"]) == ("-", "load"), diff
 
 
@@ -126,7 +126,7 @@ def check_why(why):
     cause, advice = "because something else is taking its cores", "find it with `top`"
     for text in (answer, PAGE):
         assert re.search(rf"Cause \(cpu_contention\): .*{size} .*{start}.*{cause}.*{advice}", text)
-    assert comparison.startswith("Compared with")
+    assert comparison.startswith("Before is")
 
 
 def test_a_reader_sees_what_the_page_says(tmp_path):

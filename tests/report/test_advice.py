@@ -46,6 +46,17 @@ def test_batching_could_take_a_step_down_to_its_arithmetic_and_quantising_spare_
     ) in report(step(PRODUCT), "text")
 
 
+@pytest.mark.parametrize(
+    ("product_ms", "floor_ms", "is_advised"),
+    [(4, 2.1, True), (4, 1.5, False), (6, 1.5, True), (6, 0.9, False)],
+)
+def test_products_that_take_most_of_a_step_need_less_of_the_peak_to_be_worth_batching(
+    gains, product_ms, floor_ms, is_advised
+):
+    product = {**PRODUCT, "seconds": product_ms / 1000, "flops": 1e6, "bytes": floor_ms * 1e7}
+    assert ("batch" in gains(step(product))) == is_advised
+
+
 def test_narrow_weights_are_not_to_be_quantised(gains):
     assert set(gains(step({**PRODUCT, "dtype": "int8"}))) == {"batch"}
 

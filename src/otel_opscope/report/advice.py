@@ -125,9 +125,11 @@ def _is_memory_bound(section: Section) -> bool:
     if (_batch_size(section) or 1) > _SMALL_BATCH:
         return False
     if products := _bricks(section, lambda x: x.name in PRODUCTS and x.floor_ns and x.flops):
-        ns = _least_ns(loss for loss in products if loss.bottleneck == "memory")
+        reading = [loss for loss in products if loss.bottleneck == "memory"]
         if any(loss.bottleneck != "unknown" for loss in products):
-            return _share(section, ns) >= _LARGE_SHARE
+            # One core's real products may reach only a fifth of its peak bandwidth.
+            is_most = _share(section, _time_ns(reading)) >= 1 / 2
+            return _share(section, _least_ns(reading)) >= _LARGE_SHARE / (2 if is_most else 1)
     # With no compute roof, only a decode step is sure to be on the memory side.
     allowed = section.allowed
     if not (allowed and allowed.of_peak_bytes and section.steps and section.steps.floor_ns):

@@ -105,7 +105,7 @@ def on_bricks(section: Section) -> Iterator[str]:
     if alone and Sample(steps).is_first_only:
         yield (
             "Only the first step was detailed. It may be a cold one, "
-            "so what was timed in it stands for it alone."
+            "so the bricks below are its own, and are not scaled up to all steps."
         )
     elif alone:
         detailed, usual = (
@@ -113,7 +113,7 @@ def on_bricks(section: Section) -> Iterator[str]:
         )
         yield (
             f"The detailed steps have {detailed} tokens a step and all steps {usual}, "
-            "so what was timed in them stands for them alone."
+            "so the bricks below are their own, and are not scaled up to all steps."
         )
     elif section.bricks and section.is_estimate:
         is_known = any(loss.share_error is not None for loss in section.main_bricks)

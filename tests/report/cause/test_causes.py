@@ -144,7 +144,7 @@ def test_of_two_causes_the_larger_leads_and_the_other_is_told():
 def test_a_cause_with_evidence_of_its_own_leads_a_larger_drift():
     found = cause(scene(factor=1.7, between=3))
     assert (found.kind, found.share) == ("between_steps", pytest.approx(0.3))
-    assert "70.0% of it is because all its bricks slowed alike" in found.evidence
+    assert "70.0% of the slowdown is because all its bricks slowed alike" in found.evidence
 
 
 def test_a_small_cause_that_drift_lifts_over_the_least_slowdown_is_not_named():
@@ -245,6 +245,6 @@ def test_a_brick_that_stands_for_a_block_is_not_taken_for_one_op(monkeypatch, na
 def test_larger_batches_are_told_with_what_they_gained():
     gained = cause(scene(factor=2, batch=4)).evidence
     assert "(10.0 ms to 20.0 ms a token, for each sequence)" in gained
-    assert "in return, all sequences together get 2.0 times the tok/s" in gained
+    assert gained.startswith("m makes 2.0 times the tok/s in all, but is 100% slower")
     wasted = cause(scene(factor=4, batch=4)).evidence
     assert wasted.endswith("; limit batches and prompts, or add capacity.")

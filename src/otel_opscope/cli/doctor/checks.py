@@ -140,7 +140,7 @@ def _peaks(settings: Settings, accelerators: list[str]) -> Iterator[Finding]:
     finder = PeakFinder(settings.peak_flops_per_second, settings.peak_bytes_per_second)
     cpu_fix = f"run `opscope peaks` on an idle machine, or set {PEAK_VARIABLES}"
     if settings.measure_peaks and has_kernel():
-        cpu_fix += "; `opscope run` also measures them by itself"
+        cpu_fix += "; `opscope run` also measures them by itself, once for each number of cores"
     yield _roofs("the CPU", finder.find("cpu", "float32", "host"), cpu_fix)
     for name in accelerators:
         yield _roofs(name, finder.find(name, "bfloat16", "device"), f"set {PEAK_VARIABLES}")

@@ -306,30 +306,28 @@ def _largest(before: Aggregates, after: Aggregates, subject: _Subject) -> Cause:
         return replace(cause, reason=_undecided(before, after, subject, shares))
     main = next(claim for claim in claims if claim.kind == kind)
     also = "".join(
-        f", and {percent(claim.ns, whole_ns)} of it is because {_happening(claim)}"
+        f", and {percent(claim.ns, whole_ns)} of the slowdown is because {_happening(claim)}"
         for claim in claims
         if claim is not main and claim.ns >= _SECOND_SHARE * whole_ns
     )
     unchecked = ruled_out(before, after)[1]
     if unchecked and kind in ("gil", "brick", "all_bricks"):
         also += f", though nothing was recorded that rules out {_listed(unchecked, 'or')}"
-    advice = (kind == "load" and _in_return(subject)) or _CAUSES[kind][1]
+    advice = _CAUSES[kind][1]
+    if kind == "load" and (gain := _gain(subject)):
+        cause = replace(cause, finding=_finding(subject, gain))
+        advice = "limit batches or add capacity only if each sequence must be faster"
     reason = f", because {_happening(main)}: {main.evidence}{also}; {advice}"
     return replace(cause, kind=kind, reason=reason, name=main.name, share=min(1, shares[kind]))
 
 
-def _in_return(subject: _Subject) -> str | None:
-    """Larger batches slow each sequence, but are no fault if they were meant to raise tok/s."""
+def _gain(subject: _Subject) -> float | None:
+    """How many times the tok/s of all sequences rose, which larger batches are meant to do."""
     made_before, made_now = (
         sum(row.output_tokens or 0 for row in rows) for rows in (subject.olds, subject.news)
     )
     gain = made_before and made_now / subject.new.ns * subject.old.ns / made_before
-    if subject.unit != "token" or gain < 1 + LEAST_SLOWDOWN:
-        return None
-    return (
-        f"in return, all sequences together get {gain:.1f} times the tok/s, "
-        "so limit batches or add capacity only if each must be faster"
-    )
+    return gain if subject.unit == "token" and gain >= 1 + LEAST_SLOWDOWN else None
 
 
 def _happening(claim: Claim) -> str:
@@ -337,13 +335,14 @@ def _happening(claim: Claim) -> str:
     return _CAUSES[claim.kind][0].format(name=f"{claim.name}{aside}")
 
 
-def _finding(subject: _Subject) -> str:
+def _finding(subject: _Subject, gain: float | None = None) -> str:
     times = f"{duration(subject.old.round_ns)} to {duration(subject.new.round_ns)} a {subject.unit}"
     rows = (*subject.olds, *subject.news)
     if subject.unit == "token" and any((row.sequences or 0) > row.count for row in rows):
         times += ", for each sequence"  # the tables divide a step's time among its sequences
     way = "slower" if subject.slower >= 0 else "faster"
-    return f"{subject.title} is {abs(subject.slower):.0%} {way} ({times})"
+    who = subject.title + (f" makes {gain:.1f} times the tok/s in all, but" if gain else "")
+    return f"{who} is {abs(subject.slower):.0%} {way} ({times})"
 
 
 def _undecided(

@@ -100,7 +100,7 @@ class _Inquiry:
         diff = next(diffs, None) or self._uncompared(start)
         if diff.cause.share is None:
             diff = max((diff, *diffs), key=lambda x: (bool(x.cause.share), x.cause.kind != "none"))
-        remark = "Compared with {}: {}.".format(*diff.sources) * bool(diff.comparisons)
+        remark = "Before is {}; after is {}.".format(*diff.sources) * bool(diff.comparisons)
         cause = self._less_done(diff.cause, start) if diff.cause.share is None else diff.cause
         if cause.share is None and (stuck := self._stuck(open_ns)):
             return replace(diff, cause=stuck, remark=remark)
@@ -138,7 +138,7 @@ class _Inquiry:
         runs, slow, start = episode.baseline(), episode.slow, episode.window.start
         before = Aggregates.merge(self._between(*run) for run in runs)
         seconds = sum(self._age(first) - self._age(last) for first, last in runs)
-        usual = f"{seconds:.0f} s at its usual pace, until {self._age(runs[0][1]):.0f} s ago"
+        usual = f"{seconds:.0f} s at its usual pace, which ended {self._age(runs[0][1]):.0f} s ago"
 
         def with_baseline(first: int, last: int) -> Diff:
             ages = f"{self._age(first):.0f}", f"{self._age(last):.0f}"
