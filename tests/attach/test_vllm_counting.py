@@ -157,8 +157,12 @@ def test_a_worker_apart_times_steps_to_their_results_and_hears_of_tokens_later(s
     assert open_step() is None
     assert [first.get_output(), second.get_output()] == ["tokens"] * 2
     assert worker.execute(lambda: "empty", batch(3, None, Tokens(1, 7, 1), Tokens(2, 0, 1)))
-    found = {r.step: (r.total_ns, r.input_tokens, r.output_tokens) for r in seen.profile.steps}
+    found = {
+        row.step: (row.total_ns, row.represented_input_tokens, row.represented_output_tokens)
+        for row in seen.profile.steps
+    }
     assert found == {"prefill": (51 * MS, 7, 1), "decode": (11 * MS, 0, 1)}
+    assert {row.output_tokens for row in seen.profile.steps} == {None}  # the engine counts them
 
 
 def test_results_that_never_come_do_not_pile_up(seen):

@@ -80,7 +80,7 @@ def test_a_count_that_keeps_disagreeing_is_given_up(llama, seen, caplog, monkeyp
     assert "gen_ai.usage.output_tokens" not in request_spans(seen)[-1].attributes
 
 
-def test_a_worker_apart_hears_of_output_where_input_is_given_up(llama, seen, monkeypatch):
+def test_with_a_worker_apart_output_counts_where_input_is_given_up(llama, seen, monkeypatch):
     monkeypatch.setattr(hooks, "SchedulerWatcher", lambda *x: SchedulerWatcher(*x[:2], None, False))
     features.given_up.add("input_tokens")
     serve(llama)

@@ -102,11 +102,21 @@ class Step(StepWithGpuTime):
             if ledger.enabled:
                 self._live_scope().add_more(padding_tokens=tokens)
 
-    def add_drafts(self, accepted: int, rejected: int) -> None:
-        """Counts its accepted and rejected draft tokens, before or after its end."""
+    def count_tokens_alone(self, accepted: int | None, rejected: int | None) -> None:
+        """Counts only its tokens and drafts, where another process counts the rest of it."""
         with ledger.lock:
             if ledger.enabled:
-                self._live_scope().add_more(accepted_drafts=accepted, rejected_drafts=rejected)
+                scope = self._live_scope()
+                scope.add_more(input_tokens=self.input_tokens, output_tokens=self.output_tokens)
+                scope.add_more(accepted_drafts=accepted, rejected_drafts=rejected)
+
+    def learn_tokens(self, input: int, output: int) -> None:
+        """Takes tokens that another process has counted, to scale its bricks and for its span."""
+        with ledger.lock:
+            if self.ended:
+                self.input_tokens, self.output_tokens = input, output
+            if ledger.enabled:
+                self._represent_tokens(input, output)
 
     def end_watched(self, error: BaseException | None, end_ns: int) -> None:
         """Counts a step that is not plain, and tells the runtime. The recorder's `end` calls it."""
@@ -128,15 +138,16 @@ class Step(StepWithGpuTime):
 
     def _count_late_tokens(self, input: int, output: int) -> None:
         with ledger.lock:
-            scope = self._live_scope()
-            scope.add_more(input_tokens=input, output_tokens=output)
-            if weight := 1 if self.weight is None else self.weight:
-                scope.add_more(
-                    represented_input_tokens=weight * input,
-                    represented_output_tokens=weight * output,
-                )
+            self._live_scope().add_more(input_tokens=input, output_tokens=output)
+            self._represent_tokens(input, output)
         if len(self.requests) == 1 and not (request := self.requests[0]).counts_own_tokens:
             request.count_tokens(input, output, self.sequences, None)
+
+    def _represent_tokens(self, input: int, output: int) -> None:
+        if weight := 1 if self.weight is None else self.weight:
+            self._live_scope().add_more(
+                represented_input_tokens=weight * input, represented_output_tokens=weight * output
+            )
 
 
 if TYPE_CHECKING:

@@ -14,8 +14,6 @@ class Tokens(NamedTuple):
     batch: int
     input: int
     output: int
-    accepted_drafts: int | None = None
-    rejected_drafts: int | None = None
 
 
 class Note(NamedTuple):
@@ -25,7 +23,7 @@ class Note(NamedTuple):
     earlier: list[Tokens]
     """What earlier batches came to. vLLM follows any that gave tokens with another, if empty.
 
-    A worker that Ctrl-C ends between the two never hears of the last step's tokens.
+    The engine counts them itself, since Ctrl-C may end the worker between the two.
     """
 
 

@@ -94,7 +94,7 @@ class SchedulerWatcher(Watcher):
             yield id, cached, lengths[id], cached < length
 
     def _send(self, scheduled: Any, number: int, batch: Batch | None) -> None:
-        """Tells a worker apart of a batch. It counts the step; ours divides its requests' time."""
+        """Tells a worker apart of a batch. It times the step; ours has its requests and tokens."""
         pin_note(scheduled, Note(number, batch, self._untold))
         self._untold = []
         if batch and is_enabled():
@@ -127,11 +127,10 @@ class SchedulerWatcher(Watcher):
                         accepted_drafts=drafts[0],
                         rejected_drafts=drafts[1],
                     )
-                # A count that has been given up adds nothing, and must not take the other with it.
-                if not self._worker and (
-                    written is not None or "output_tokens" in features.given_up
-                ):
-                    self._untold.append(Tokens(number, input_tokens or 0, written or 0, *drafts))
+                    if step.is_counted_elsewhere:
+                        step.count_tokens_alone(*drafts)
+                if not self._worker:
+                    self._untold.append(Tokens(number, input_tokens or 0, written or 0))
             if finished or called_ns > self._report_at_ns:
                 for request_id in finished:
                     self._requests.settle(request_id)

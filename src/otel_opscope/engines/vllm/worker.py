@@ -110,9 +110,7 @@ class Worker:
             return (self._number + 1, Batch("forward")) if scheduled.num_scheduled_tokens else None
         for tokens in note.earlier:
             if told := self._untold.pop(tokens.batch, None):
-                told.add_tokens(tokens.input, tokens.output)
-                if tokens.accepted_drafts is not None:
-                    told.add_drafts(tokens.accepted_drafts, tokens.rejected_drafts or 0)
+                told.learn_tokens(tokens.input, tokens.output)
         return note.batch and (note.number, note.batch)
 
     def _failed(self, error: BaseException) -> None:
