@@ -3,6 +3,8 @@
 Our real hooks are put on stand-ins for vLLM and SGLang, which make the servers' records and run an
 MLP whose 4 MB of weights empty the processor's nearer caches. The MLP's own time is taken off.
 Run with the Python of `.venv-vllm` or `.venv-sglang`, it measures that real scheduler too.
+SGLang's own Python takes over 1 ms a step and varies by more than we add, so it is measured twice:
+with that time taken off too, and whole, which also holds the caches that we cool and rare steps.
 """
 
 import argparse
@@ -45,9 +47,14 @@ class Work:
         self.model, self._row, self.seconds = nn.Sequential(*layers), torch.ones(1, 512), 0.0
 
     def __call__(self, *_: object) -> None:
-        start = time.perf_counter()
-        self.model(self._row)
-        self.seconds += time.perf_counter() - start
+        self.inside(self.model, self._row)
+
+    def inside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls something whose time is to be taken off."""
+        before, start = self.seconds, time.perf_counter()
+        result = function(*args, **kwargs)
+        self.seconds = before + time.perf_counter() - start
+        return result
 
     def outside(self, step: Callable[[], object]) -> float:
         """Microseconds a step. One comes first, as it would in service."""
@@ -237,13 +244,20 @@ def real_sglang_scheduler() -> Any:
         runtime_context.publish(chosen, role="scheduler", ranks=ranks)
         scheduler = Scheduler(chosen, server_args.PortArgs.init_new(chosen))
     scheduler.ipc_channels.send_to_detokenizer.send_output = lambda *_: None
+    for name in ("get_next_batch_to_run", "run_batch", "process_batch_result"):
+        setattr(scheduler, name, partial(_call_theirs, scheduler, getattr(scheduler, name)))
     sglang_hooks._watch(scheduler)
     return scheduler
 
 
-def real_sglang_arms(work: Work, sequences: int) -> dict[str, Callable[[], float]]:
+def _call_theirs(scheduler: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return scheduler.through(method, *args, **kwargs)
+
+
+def real_sglang_arms(is_whole: bool, work: Work, sequences: int) -> dict[str, Callable[[], float]]:
     """One scheduler, with the MLP in place of its model's layers."""
     scheduler = real_sglang_scheduler()
+    scheduler.through = (Work() if is_whole else work).inside
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
     from sglang.srt.managers.io_struct import TokenizedGenerateReqInput as Asked
     from sglang.srt.sampling.sampling_params import SamplingParams
@@ -262,6 +276,8 @@ def real_sglang_arms(work: Work, sequences: int) -> dict[str, Callable[[], float
     scheduler.tp_worker.model_runner.model.forward = forward
     unset = dict.fromkeys(("input_text", "input_embeds", "mm_inputs", "token_type_ids"))
     unset |= dict.fromkeys(("return_logprob", "token_ids_logprob", "stream"))
+    for request in scheduler.running_batch.reqs[sequences:]:
+        request.sampling_params.max_new_tokens = 1
     for id in range(len(scheduler.running_batch.reqs), sequences):
         (limits := SamplingParams(max_new_tokens=60_000, temperature=0)).normalize(None)
         given = {"input_ids": array("q", range(PROMPT)), "sampling_params": limits, **unset}
@@ -328,7 +344,8 @@ def main() -> None:
             sys.path += [str(TESTS / "sglang/on_cpu"), str(TESTS)]
             os.environ.update(SGLANG_HOST_IP="127.0.0.1", SGLANG_USE_CPU_ENGINE="1")
             os.environ.update(TORCHDYNAMO_DISABLE="1")
-            measure("SGLang's own scheduler", real_sglang_arms, 3 * seconds)
+            measure("SGLang's own scheduler", partial(real_sglang_arms, False), seconds)
+            measure("the same, whole", partial(real_sglang_arms, True), 3 * seconds)
         elif find_spec("vllm"):
             sys.path += [str(TESTS / "vllm"), str(TESTS)]
             os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_ENABLE_V1_MULTIPROCESSING="0")

@@ -342,8 +342,11 @@ class Flight:
             self.answered(batch - MAX_IN_FLIGHT, step.start_ns)
         step.wall_ns = 0
         with self._lock:
-            self.issue(step if is_issuing else None, step.start_ns)
-            self._steps[batch] = step
+            if self._steps:
+                self.issue(None, step.start_ns)
+            elif step.start_ns > self._as_of_ns:
+                self._as_of_ns = step.start_ns
+            self._steps[batch], self._issuing = step, step if is_issuing else None
 
     def issue(self, step: Step | None, at_ns: int) -> None:
         """Notes that from `at_ns` the host is issuing this step, or none."""
@@ -363,9 +366,10 @@ class Flight:
         with self._lock:
             self.issue(self._issuing, at_ns)
             steps = self._steps
+            step = steps.pop(batch, None)
             while steps and (oldest := next(iter(steps))) < batch:
                 steps.pop(oldest).end()
-            if (step := steps.pop(batch, None)) is self._issuing:
+            if step is self._issuing:
                 self._issuing = None
             return step
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from otel_opscope.data.rows import SCHEDULING
 from otel_opscope.engines.interface import (
+    Request,
     Step,
     add_upkeep,
     fault,
-    guarded,
     host_now,
     is_enabled,
     now,
@@ -71,7 +71,11 @@ class SchedulerWatcher(Watcher):
         self._steady: list[Any] = []
         """The last result's requests, if all are past their first token. Only their sum is read."""
         self._steady_ids: list[str] = []
+        self._steady_outputs: list[Any] = []
         self._steady_lengths: list[int] = []
+        self._steady_decode: tuple[Any, tuple[Request, ...]] | None = None
+        """SGLang's mode and our requests, once those have decoded together without drafts."""
+        self._decodes = self._counted.steps("decode")
         self._choosing_ns = self._drafts = 0
         """`_drafts` is how many positions of each sequence the latest decode step verifies."""
         self._pass: Pass | None = None
@@ -141,22 +145,21 @@ class SchedulerWatcher(Watcher):
         return result
 
     def _begin(self, theirs: Any, number: int) -> Step | None:
-        mode, lengths = theirs.forward_mode, None
-        if not is_enabled() or all(map(_is_health_check, theirs.reqs)):
+        if not is_enabled():
             return None
-        try:
-            if mode.is_decode():
-                batch, lengths = self._read_decode(theirs)
-            elif mode.is_extend():
-                batch, lengths = self._read_extend(theirs)
-            else:  # nothing is computed
+        steady = self._steady_decode
+        if steady and theirs.forward_mode is steady[0] and theirs.reqs == self._steady:
+            lengths = theirs.seq_lens_cpu.tolist()
+            step = self._decodes.begin(steady[1])
+            step.sequences, step.context_tokens = len(lengths), sum(lengths)
+            step.input_tokens = step.cached_tokens = 0
+        else:
+            batch, lengths = self._read(theirs)
+            if batch is None:
                 return None
-        except Exception as error:
-            features.failed("batches", error)
-            batch = Batch("forward")
-        step = batch.begin(self._counted)
+            step = batch.begin(self._counted)
+            step.input_tokens = batch.input_tokens
         self._flight.add(number, step, True)
-        step.input_tokens = batch.input_tokens
         if (model := self._model) and lengths:
             try:
                 self._pass = model.begin(step, theirs, lengths, self._drafts)
@@ -164,11 +167,29 @@ class SchedulerWatcher(Watcher):
                 features.failed("step_cost", error)
         return step
 
+    def _read(self, theirs: Any) -> tuple[Batch | None, list[Any]]:
+        """The batch and its sequences' lengths. There is no batch where nothing is computed."""
+        mode = theirs.forward_mode
+        if not all(map(_is_health_check, theirs.reqs)):
+            try:
+                if mode.is_decode():
+                    return self._read_decode(theirs)
+                if mode.is_extend():
+                    return self._read_extend(theirs)
+            except Exception as error:
+                features.failed("batches", error)
+                return Batch("forward"), []
+        return None, []
+
     def _read_decode(self, theirs: Any) -> tuple[Batch, list[Any]]:
-        ids = self._steady_ids if theirs.reqs == self._steady else list(map(_id_of, theirs.reqs))
+        is_steady = theirs.reqs == self._steady
+        ids = self._steady_ids if is_steady else list(map(_id_of, theirs.reqs))
         if not self._drafting:
             lengths = theirs.seq_lens_cpu.tolist()
-            return self._requests.read_decode(ids, sum(lengths)), lengths
+            batch = self._requests.read_decode(ids, sum(lengths))
+            if is_steady:
+                self._steady_decode = theirs.forward_mode, batch.requests
+            return batch, lengths
         # Each draft is taken to see all those before it, so a tree's attention reads a little high.
         # With overlap, the lengths lag by one step.
         self._drafts = self._drafting().speculative_num_draft_tokens
@@ -189,12 +210,14 @@ class SchedulerWatcher(Watcher):
         return batch, [] if "step_cost" in features.given_up else lengths
 
     def _issued(self, step: Step) -> None:
-        with guarded:
+        try:
             if running := self._pass:
                 self._pass = None
                 running.end()
-            step.stop_issuing()
+            step.stop_issuing() if step.device else step.set_aside()
             self._flight.issue(None, now())
+        except Exception as error:
+            fault(error)
 
     def _take(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         called_ns = now()
@@ -214,9 +237,10 @@ class SchedulerWatcher(Watcher):
                 written, finished = None, [each.rid for each in batch.reqs if each.finished()]
             if step := self._flight.land(number, at_ns):
                 self._counted.add_phase(SCHEDULING, step.kind, self._choosing_ns + done_ns - at_ns)
-                drafts = self._drafts and step.kind == "decode"
-                counts = self._count_drafts(batch, result) if drafts else {}
-                step.end(None, None, None, written, **counts)
+                if self._drafts and step.kind == "decode":
+                    step.end(None, None, None, written, **self._count_drafts(batch, result))
+                else:
+                    step.end(None, None, None, written)
             elif written and is_enabled():
                 features.miss("output_tokens", "a result belongs to no batch that we saw")
             for id in finished:
@@ -229,12 +253,13 @@ class SchedulerWatcher(Watcher):
 
     def _take_outputs(self, requests: list[Any], at_ns: int) -> tuple[int, list[str]]:
         """How many tokens go out, and who has finished. Those past a stop or limit are left out."""
-        lengths = list(map(len, map(_output_of, requests)))
         if requests == self._steady and not any(map(_ending_of, requests)):
+            lengths = list(map(len, self._steady_outputs))
             written, self._steady_lengths = sum(lengths) - sum(self._steady_lengths), lengths
             return written, []
         self._end_steady()
-        written, finished, is_steady = 0, [], True
+        outputs = list(map(_output_of, requests))
+        written, finished, is_steady, lengths = 0, [], True, list(map(len, outputs))
         for theirs, total in zip(requests, lengths, strict=True):
             followed = self._followed.get(theirs.rid)
             if followed is None or followed.theirs is not theirs:
@@ -251,13 +276,14 @@ class SchedulerWatcher(Watcher):
             is_steady &= bool(followed.told) and total == followed.written
         if is_steady and not finished:
             self._steady, self._steady_lengths = requests.copy(), lengths
-            self._steady_ids = list(map(_id_of, requests))
+            self._steady_ids, self._steady_outputs = list(map(_id_of, requests)), outputs
         return written, finished
 
     def _end_steady(self) -> None:
         for id, written in zip(self._steady_ids, self._steady_lengths, strict=True):
             self._followed[id].written = written
         self._steady, self._steady_ids, self._steady_lengths = [], [], []
+        self._steady_outputs, self._steady_decode = [], None
 
     def _count_drafts(self, batch: Any, result: Any) -> dict[str, Any]:
         """Every slot of a draft tree but its root is a draft, even if it was left empty."""
