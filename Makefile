@@ -48,10 +48,10 @@ test: $(VENV)/.dev
 # Two halves that take about as long as each other. Only the first uses fixed ports.
 test-programs: $(VENV)/.dev
 	$(PYTEST) $(PROGRAM_TESTS)
+	OPSCOPE_RECORDER=python $(PYTEST) tests/core tests/engines
 
 test-library: $(VENV)/.dev
 	$(PYTEST) $(addprefix --ignore=,$(PROGRAM_TESTS) tests/test_tutorial.py)
-	OPSCOPE_RECORDER=python $(PYTEST) tests/core tests/engines
 
 test-fast: $(VENV)/.dev
 	$(PYTEST) $(FAST_TESTS)

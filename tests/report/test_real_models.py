@@ -61,7 +61,9 @@ def test_a_recommenders_lookup_is_named(seen):
 def test_a_compiled_model_says_why_it_has_no_bricks(seen):
     model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU())
     opscope.instrument(torch.compile(model, backend="eager"))(torch.ones(2, 16))
-    assert "There are no bricks: the model is compiled" in opscope.snapshot().report()
+    (why,) = (x for x in opscope.snapshot().report().splitlines() if "There are no bricks" in x)
+    assert "eager" in why
+    assert why.endswith("is not Inductor.")
 
 
 @pytest.mark.filterwarnings("ignore")

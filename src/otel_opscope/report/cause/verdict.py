@@ -147,7 +147,7 @@ def with_queue(cause: Cause, wait: LongerWait | None) -> Cause:
         return replace(cause, reason=f"{cause.reason}; meanwhile {wait.evidence}")
     pace = cause.finding
     if cause.kind == "load":
-        pace += cause.reason.removesuffix(f"; {_CAUSES['load'][1]}")
+        pace += cause.reason.rpartition("; ")[0]  # without its advice
     meanwhile = f"; meanwhile {pace}" * (cause.model == wait.model)
     return Cause(
         "load",
