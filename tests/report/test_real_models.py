@@ -59,6 +59,7 @@ def test_a_recommenders_lookup_is_named(seen):
 
 
 def test_a_compiled_model_says_why_it_has_no_bricks(seen):
+    torch.compiler.reset()  # which forgets the back ends that other tests have used
     model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU())
     opscope.instrument(torch.compile(model, backend="eager"))(torch.ones(2, 16))
     (why,) = (x for x in opscope.snapshot().report().splitlines() if "There are no bricks" in x)
