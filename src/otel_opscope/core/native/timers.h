@@ -41,8 +41,11 @@ static struct spares spare_calls;
 static Call *new_call(Timer *timer) {
     Call *call = new_object(&CallType, &spare_calls);
     if (!call) return NULL;
-    memset(&call->timer, 0, sizeof(Call) - offsetof(Call, timer));
+    /* Field by field, since a memset of this size becomes a string instruction that is slow to start. */
     call->timer = (Timer *)Py_NewRef(timer);
+    call->step = NULL, call->series = call->note = NULL;
+    call->start_ns = call->end_ns = call->nested_ns = call->nested_pauses_ns = 0;
+    call->automatic = call->wraps_automatic = call->ended = 0;
     memcpy(call->cost, timer->cost, sizeof call->cost);
     call->weight = call->position = call->parent = -1;
     call->collected_ns = state.collected_ns;
