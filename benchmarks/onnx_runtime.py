@@ -129,14 +129,17 @@ def take_turns(kind: str, threads: int, length: int, seconds: float, port: int) 
     def others_seconds() -> float:  # the first term is Linux's clock of the launcher's time
         return time.clock_gettime(~os.getppid() << 3 | 2) + _our_threads_seconds()
 
+    def others_share() -> float:
+        """They work by the wall clock, so their share is of our arm alone."""
+        others, start = others_seconds(), spent["ours"]
+        in_turns({"ours": partial(turn, "ours")}, SCRAPE_SECONDS)
+        return (others_seconds() - others) / (spent["ours"] - start)
+
     in_turns({"ours": partial(turn, "ours")}, WARM_UP_SECONDS)
-    at_first_ns, others, start = opscope.snapshot().overhead_ns, others_seconds(), spent["ours"]
-    # Our threads and the launcher work by the wall clock, so their share is of our arm alone.
-    in_turns({"ours": partial(turn, "ours")}, SCRAPE_SECONDS)
-    share = (others_seconds() - others) / (spent["ours"] - start)
+    at_first_ns, young_share = opscope.snapshot().overhead_ns, others_share()
     work.update({arm: itertools.cycle(feeds) for arm in work})  # so that a round has equal work
     turns = in_turns({arm: partial(turn, arm) for arm in work}, seconds)
-    print(json.dumps([turns, share, at_first_ns]))
+    print(json.dumps([turns, others_share(), young_share, at_first_ns]))
 
 
 def steadied(turns: list[Turn], bare: list[Turn]) -> list[float]:
@@ -201,7 +204,7 @@ def overhead(kind: str, threads: int, seconds: float) -> None:
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | peaks)
     if done.returncode:
         sys.exit(done.stderr)
-    told, share, at_first_ns = json.loads(done.stdout.partition("\n")[0])
+    told, share, young_share, at_first_ns = json.loads(done.stdout.partition("\n")[0])
     bare, control, ours = ([Turn(*each) for each in told[x]] for x in ("bare", "control", "ours"))
     bare_times, control_times, our_times = (
         [x.seconds for x in arm] for arm in (bare, control, ours)
@@ -220,6 +223,7 @@ def overhead(kind: str, threads: int, seconds: float) -> None:
     rare = sum(each.has_rare_work for each in ours)
     print(f"  a plain step adds {extra * 1e6:.0f} µs; {rare} of {len(ours):,} turns unclipped")
     print(f"  before that, {at_first_ns / 1e6:.0f} ms in the first {WARM_UP_SECONDS} s")
+    print(f"  and {young_share:.4f} for our threads and launcher, while the history was young")
 
 
 def _means(first: list[float], second: list[float]) -> list[float]:

@@ -27,6 +27,7 @@ cannot be started, or if it succeeded and --save failed.
 """
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -93,6 +94,7 @@ def run(chosen: argparse.Namespace) -> int:
         launcher = Launcher(*listening, settings)
         if preload:
             launcher.read_native_servers(preload, details_more=chosen.report)
+        gc.freeze()  # or a full collection would walk our imports, on a core that the model wants
         _say(launcher.destinations())
         if not preload and "llama" in Path(command[0]).name and (why_not := why_not_preloaded()):
             _say(why_not)
