@@ -5,6 +5,7 @@ import random
 import socket
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from html import escape
@@ -67,8 +68,14 @@ def _drawing(browser: Any, folder: Path) -> None:
 
 
 def _other_threads_seconds() -> float:
-    """The work is on this thread and nothing is exported, so the others only serve the page."""
+    """The work is on this thread, and nothing is exported."""
     return time.process_time() - time.thread_time()
+
+
+def _history_seconds() -> float:
+    """That of the one other thread, which works whether or not a page is open."""
+    (thread,) = (each for each in threading.enumerate() if each.name == "opscope-history")
+    return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
 
 
 def _serving(browser: Any, title: str, work: Callable[[], object], seconds: float) -> None:
@@ -81,10 +88,11 @@ def _serving(browser: Any, title: str, work: Callable[[], object], seconds: floa
     page.goto(f"http://127.0.0.1:{port}/")
     page.get_by_role("button", name="Last minute").click()
     earlier = page.evaluate(_REFRESHES)
-    start, spent = time.monotonic(), _other_threads_seconds()
+    start, spent, kept = time.monotonic(), _other_threads_seconds(), _history_seconds()
     while time.monotonic() < start + seconds:
         work()
-    share = (_other_threads_seconds() - spent) / (time.monotonic() - start)
+    history = (_history_seconds() - kept) / (time.monotonic() - start)
+    share = (_other_threads_seconds() - spent) / (time.monotonic() - start) - history
     refreshes = page.evaluate(_REFRESHES) - earlier
     page.close()
     opscope.shutdown()
@@ -92,7 +100,7 @@ def _serving(browser: Any, title: str, work: Callable[[], object], seconds: floa
     verdict = verdict if refreshes > 2 else "undecided: too few refreshes"
     print(
         f"  open on {title}: {share:.2%} of wall time for {refreshes} refreshes in {seconds:g} s; "
-        f"target {Settings.budget:.1%}: {verdict}",
+        f"target {Settings.budget:.1%}: {verdict}; the young history took {history:.2%} more",
         flush=True,
     )
 

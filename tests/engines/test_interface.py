@@ -1,4 +1,4 @@
-"""The engine that docs/contributing.md shows, used as a new engine would be."""
+"""The engine that docs/design.md shows, used as a new engine would be."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ from otel_opscope.core.patches import held_patches
 from otel_opscope.engines.interface import Host
 from otel_opscope.testing import FakeClock, capture
 
-DESIGN = (Path(__file__).parents[2] / "docs/contributing.md").read_text()
+DESIGN = (Path(__file__).parents[2] / "docs/design.md").read_text()
 ROWS = [[1, 2, 3, 4]] * 3
 
 

@@ -6,7 +6,6 @@ runs the session adds to a list of its own, which only a profiled run on that th
 """
 
 import _thread
-import glob
 import os
 import random
 import sys
@@ -19,6 +18,7 @@ from weakref import ref
 
 from otel_opscope.engines.interface import self_in
 from otel_opscope.engines.onnxruntime import bridge
+from otel_opscope.ops.allowance import thread_ids
 
 # A thread's log gains about 100 kB in each second of runs.
 EMPTY_LOG_EVERY_NS = 4_000_000_000
@@ -118,10 +118,9 @@ def until_emptying_ns() -> int:
 def _is_foreign_thread_busy() -> bool:
     started = (x for x in threading.enumerate() if not isinstance(x, threading._DummyThread))
     pythons = {threading.get_native_id(), *(each.native_id for each in started)}
-    for folder in glob.glob("/proc/self/task/*"):
-        if int(os.path.basename(folder)) not in pythons:
-            with suppress(OSError):  # it has ended
-                state = Path(folder, "stat").read_bytes().rpartition(b") ")[2][:1]
-                if state in (b"R", b"D"):  # running, or waiting for a page
-                    return True
+    for thread in thread_ids() - pythons:
+        with suppress(OSError):  # it has ended
+            state = Path(f"/proc/self/task/{thread}/stat").read_bytes().rpartition(b") ")[2][:1]
+            if state in (b"R", b"D"):  # running, or waiting for a page
+                return True
     return len(sys._current_frames()) > 1 + _thread._count()

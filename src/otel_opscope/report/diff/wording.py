@@ -41,7 +41,7 @@ def headline(comparison: Comparison) -> str:
         most = max(real, key=lambda part: part.real_ns * sign)
         if len(comparison.parts) > 1 or not whole:
             way = "rise" if most.real_ns > 0 else "fall"
-            said.append(f"biggest {way}: {most.name}, {_signed(most.ns)} a {unit}")
+            said.append(f"biggest {way}: {most.name}, {_signed(most.ns, most)} a {unit}")
     return f"{comparison.after.title}: {'; '.join(said) or 'no change beyond noise'}"
 
 
@@ -82,10 +82,10 @@ def cells(change: Change, comparison: Comparison) -> tuple[str, ...]:
         change.name,
         duration(change.before_ns),
         duration(change.after_ns),
-        _signed(change.ns),
+        _signed(change.ns, change),
         _share(change.ns, comparison) if comparison.whole else ABSENT,
-        _signed(change.work_ns),
-        _signed(change.efficiency_ns),
+        _signed(change.work_ns, change),
+        _signed(change.efficiency_ns, change),
         ABSENT if change.noise_ns is None else f"±{duration(change.noise_ns)}",
         change.verdict,
     )
@@ -126,10 +126,11 @@ def _size(side: Side) -> str:
     return f"{plural(side.steps or 0, 'step')} ({side.detailed:,} detailed)"
 
 
-def _signed(ns: float | None) -> str:
+def _signed(ns: float | None, change: Change) -> str:
     if ns is None:
         return ABSENT
-    ns = round(ns, 3)  # what is smaller is left over from dividing
+    # What is smaller is left over from rounding each call's floor, or from dividing.
+    ns = round(ns, 0 if max(change.before_ns, change.after_ns) >= 1000 else 3)
     return f"{'+' * (ns > 0)}{duration(ns or 0)}"
 
 
