@@ -269,11 +269,11 @@ groups:
 
       # A series is born with its first drops already in it, which increase() does not see. They
       # are recent if the process is, or if it was reporting without them before. What is
-      # left out to keep the budget is no fault.
+      # left out to keep the budget is no fault, nor is a step whose detail is put off to a later one.
       - record: instance:opscope_dropped:increase10m
         expr: |
           sum by (namespace, job, instance, what, reason) (
-            (opscope_dropped_total{what!~"link|recorded_call", reason!="sampled"} unless opscope_dropped_total offset 10m)
+            (opscope_dropped_total{what!~"link|recorded_call", reason!~"sampled|calibrating|busy"} unless opscope_dropped_total offset 10m)
               and on (namespace, job, instance) (opscope_uptime_seconds offset 10m or opscope_uptime_seconds < 600)
-            or increase(opscope_dropped_total{what!~"link|recorded_call", reason!="sampled"}[10m])
+            or increase(opscope_dropped_total{what!~"link|recorded_call", reason!~"sampled|calibrating|busy"}[10m])
           )

@@ -152,6 +152,29 @@ def test_known_batches_count_masks_of_any_type_and_layout(sampled, way, dtype):
     assert (row.input_tokens, row.padding_tokens) == (180 * 6 + 30 * 21, 30 * 15)
 
 
+def test_a_mask_of_one_row_stands_for_every_row(sampled):
+    served, one = opscope.instrument(session(transformer())), text(3, width=8)
+    for _ in range(40):
+        served.run(None, one)
+    for _ in range(20):
+        served.run(None, one | {"input_ids": numpy.ones((4, 8), "int64")})
+    (row,) = sampled.profile.steps
+    assert (row.sequences, row.input_tokens, row.padding_tokens) == (120, 120 * 3, 120 * 5)
+
+
+def test_a_bound_mask_that_was_copied_counts_as_it_was_bound(sampled):
+    served = opscope.instrument(session(transformer()))
+    bound, mask = served.io_binding(), numpy.ones((2, 16), "int64")[:, :8]
+    bound.bind_cpu_input("input_ids", numpy.ones((2, 8), "int64"))
+    bound.bind_cpu_input("attention_mask", mask)
+    bound.bind_output("y")
+    mask[:, 4:] = 0
+    for _ in range(20):
+        served.run_with_iobinding(bound)
+    (row,) = sampled.profile.steps
+    assert (row.input_tokens, row.padding_tokens) == (20 * 16, 0)
+
+
 def test_a_mask_behind_a_pointer_gives_items_and_no_tokens(live):
     binding(by_pointer)(opscope.instrument(session(transformer())), text(5, 3))
     (row,) = live.profile.steps
@@ -265,7 +288,7 @@ def test_a_failed_run_raises_as_ever_and_counts_no_tokens(sampled):
                 served.run(None, given)
     assert "out of data bounds" in asynchronously(served, beyond)
     (row,) = sampled.profile.steps
-    assert (row.count, row.input_tokens) == (34, 31 * 4)
+    assert (row.count, row.sequences, row.input_tokens) == (34, 31, 31 * 4)
 
 
 @pytest.mark.parametrize("wrong", [None, "text", 3, [], numpy.ones(3, "int64"), numpy.int64(1)])

@@ -10,6 +10,7 @@ from commands import report
 
 import otel_opscope as opscope
 from otel_opscope.core.native import recorder
+from otel_opscope.report.diff.profiles import compare_saves
 from otel_opscope.report.losses import sections
 
 FLOPS_A_TOKEN, WEIGHT_BYTES = 2000, 10**6
@@ -56,6 +57,19 @@ def test_detailed_steps_unlike_the_rest_are_shown_alone(seen, cells, detailed, o
     assert f"The detailed steps have {rate} tokens a step and all steps 50.0" in text
     linear = row(cells(text), "Linear")
     assert (linear[1], linear[4], linear[5]) == ("1.00 ms", "2.00 k", moved)
+
+
+@pytest.mark.parametrize(
+    ("weights", "is_named"), [((1, 1, 1, 1, 60), False), ((1, 1, 2, 30, 30), True)]
+)
+def test_unlike_steps_name_no_brick_while_one_has_most_of_their_weight(seen, weights, is_named):
+    for weight in weights:
+        prefill(seen.clock, 2, weight)
+    for _ in range(59):
+        prefill(seen.clock, 20, weight=0)
+    text = opscope.snapshot().report()
+    assert ("Linear" in text.partition("\n")[0]) == is_named
+    assert ("so no brick is named yet" in text) != is_named
 
 
 def test_bricks_timed_on_every_step_stay_exact_beside_unlike_detailed_ones(seen, cells):
@@ -123,6 +137,20 @@ def test_a_cold_first_step_counts_once(seen):
     for _ in range(19):
         decode(seen.clock, 0, A=1, B=3)
     assert milliseconds() == pytest.approx({"A": 1000 + 20 * 1, "B": 21 * 3})
+
+
+def test_a_diff_leaves_out_a_first_steps_coldness_as_well_as_its_compiling(seen, tmp_path):
+    for name, first in (("before", {"A": 1}), ("after", {"Compilation": 33_000, "A": 700})):
+        opscope.reset()
+        decode(seen.clock, 1, B=3, **first)
+        for _ in range(40):
+            decode(seen.clock, 1, A=1, B=3)
+        opscope.snapshot().save(tmp_path / name, "json")
+    profiles = (opscope.load(tmp_path / name) for name in ("before", "after"))
+    (found,) = compare_saves(*profiles, ("before", "after")).comparisons
+    times = {part.name: (part.before_ns, part.after_ns) for part in found.parts}
+    assert times["A"] == pytest.approx((1e6, 1e6), rel=0.01)
+    assert found.after.set_aside_ns == pytest.approx(699e6, rel=0.01)
 
 
 def test_a_first_step_with_no_other_detailed_stands_for_itself_alone(seen, cells):

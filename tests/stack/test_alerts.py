@@ -302,6 +302,8 @@ def test_even_a_first_and_only_drop_fires_and_then_clears(check, minutes_before)
     [
         (("request_span", "sampled"), []),
         (("link", "limit"), []),
+        (("twin", "calibrating"), []),
+        (("detail", "busy"), []),
         (("recorded_call", "limit"), []),
         (("request_span", "queue_full"), [on("a", "DataDropped")]),
     ],

@@ -4,13 +4,7 @@ An engine owns boundaries, counts and op times. The core owns sampling, weights,
 forks. So an engine asks its `Host` for a `Model`, keeps that model's `StepCounter` for each kind of
 step, and calls `begin` and `end`. Where `step.plan()` is above 0, it also times the step's ops.
 
-To add one:
-  - Import only this file, `ops`, `data` and any engine that yours builds on.
-  - Add a row to `runtime/attach/bootstrap/opscope_engines.py`.
-  - Change the library only through the `Host`, so that the change is guarded and can be undone.
-  - Name and cost ops with `ops.table.op_rule`, and whole steps with a `StepCosts`.
-  - For a server that batches, tell an `engines.scheduler.Scheduler` what each batch holds.
-  - Leave out a count that you do not know. It is then absent, where 0 would be untrue.
+docs/design.md has an example, and the rules for adding one.
 """
 
 import sys

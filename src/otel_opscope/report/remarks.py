@@ -115,6 +115,11 @@ def on_bricks(section: Section) -> Iterator[str]:
             f"The detailed steps have {detailed} tokens a step and all steps {usual}, "
             "so the bricks below are their own, and are not scaled up to all steps."
         )
+        if Sample(steps).is_lopsided:
+            yield (
+                "One of them has most of the weight, and may have been held up by chance, "
+                "so no brick is named yet."
+            )
     elif section.bricks and section.is_estimate:
         is_known = any(loss.share_error is not None for loss in section.main_bricks)
         error = "± is a 95% interval" if is_known else "that is too few to give their error"

@@ -66,6 +66,13 @@ class Sample:
         is_skewed = steps.represented > 0 and abs(represented - expected) > _LIKENESS * expected
         return is_skewed or self.is_first_only
 
+    @property
+    def is_lopsided(self) -> bool:
+        """Whether one of many detailed steps has most of the weight, so they are worth only one."""
+        steps = self.steps
+        worth = steps.represented**2 / (steps.squared_weights or 1)
+        return worth < min(2, steps.detailed / 2)
+
     def alone(self) -> StepRow:
         """A row for the detailed steps only, weighted as the sampled rows are."""
         steps, tokens = self.steps, tokens_of(self.steps)[1]

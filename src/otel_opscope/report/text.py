@@ -42,6 +42,7 @@ from otel_opscope.report.requests import (
     request_table,
     spared_table,
 )
+from otel_opscope.report.sample import Sample
 from otel_opscope.report.summary import tile_rows
 
 _BAR_WIDTH = 30
@@ -90,7 +91,9 @@ def verdict(section: Section) -> str:
         any(x.flops or x.bytes for x in bricks) or (steps and (steps.flops or steps.bytes))
     ):
         parts.append("no peaks are known, so no roof")
-    found = [_culprit(section), _culprit(alone, " in the detailed steps") if alone else None]
+    found = [_culprit(section)]
+    if alone and steps and not Sample(steps).is_lopsided:
+        found.append(_culprit(alone, " in the detailed steps"))
     if culprit := max(filter(None, found), default=None):
         parts.append(culprit.text)
     return printable(f"{section.title}: {'; '.join(parts)}")

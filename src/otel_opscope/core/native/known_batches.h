@@ -2,9 +2,8 @@
 
 typedef struct {
     PyObject_HEAD
-    PyObject *input_name, *by_shape, *costs, *unused[REFERENCE_COUNT - 3];
+    PyObject *input_name, *masked_name, *by_shape, *costs, *unused[REFERENCE_COUNT - 4];
     long long until_chore_ns;
-    char is_mask;
 } KnownBatches;
 
 static PyTypeObject KnownBatchesType = {
@@ -12,7 +11,7 @@ static PyTypeObject KnownBatchesType = {
     .tp_members = (PyMemberDef[]){
         MEMBER(KnownBatches, input_name, T_OBJECT_EX, 0), MEMBER(KnownBatches, by_shape, T_OBJECT_EX, 0),
         MEMBER(KnownBatches, costs, T_OBJECT_EX, 0), MEMBER(KnownBatches, until_chore_ns, T_LONGLONG, 0),
-        MEMBER(KnownBatches, is_mask, T_BOOL, 0), {0}}};
+        MEMBER(KnownBatches, masked_name, T_OBJECT, 0), {0}}};
 
 /* The fields of a value in `by_shape`. */
 enum {
@@ -38,14 +37,24 @@ HOT static int64_t count_nonzero(const Py_buffer *view) {
     return count;
 }
 
-/* The shape of an array, or NULL. For a mask, it also sets the batch's tokens. */
-HOT static PyObject *read_input(PyObject *array, bool is_mask, struct batch *batch) {
+/* A mask with one row may stand for a whole batch, and then says nothing of its size. */
+HOT static bool has_masks_shape(PyObject *masked, const Py_buffer *mask) {
     Py_buffer view;
-    if (!PyObject_CheckBuffer(array) || PyObject_GetBuffer(array, &view, is_mask ? PyBUF_ND : PyBUF_STRIDES) < 0)
+    if (!PyObject_CheckBuffer(masked) || PyObject_GetBuffer(masked, &view, PyBUF_STRIDES) < 0) return false;
+    bool fits = view.ndim >= mask->ndim;
+    for (int at = 0; fits && at < mask->ndim; at++) fits = view.shape[at] == mask->shape[at];
+    PyBuffer_Release(&view);
+    return fits;
+}
+
+/* The shape of an array, or NULL. If it is the mask of another, this also sets the batch's tokens. */
+HOT static PyObject *read_input(PyObject *array, PyObject *masked, struct batch *batch) {
+    Py_buffer view;
+    if (!PyObject_CheckBuffer(array) || PyObject_GetBuffer(array, &view, masked ? PyBUF_ND : PyBUF_STRIDES) < 0)
         return NULL;
-    if (is_mask && view.itemsize)
+    if (masked && view.itemsize)
         batch->tokens = count_nonzero(&view), batch->padding = view.len / view.itemsize - batch->tokens;
-    PyObject *key = PyTuple_New(view.ndim);
+    PyObject *key = !masked || has_masks_shape(masked, &view) ? PyTuple_New(view.ndim) : NULL;
     for (int at = 0; key && at < view.ndim; at++) {
         PyObject *size = PyLong_FromSsize_t(view.shape[at]);
         if (size) PyTuple_SET_ITEM(key, at, size);
@@ -60,12 +69,14 @@ HOT static bool find_batch(KnownBatches *self, PyObject *feed, struct batch *bat
     *batch = (struct batch){.tokens = UNKNOWN, .padding = UNKNOWN};
     PyObject *array = self->input_name && PyDict_Check(feed)
                           ? Py_XNewRef(PyDict_GetItemWithError(feed, self->input_name)) : NULL;
-    PyObject *key = array ? read_input(array, self->is_mask, batch) : NULL;
+    bool is_mask = IS_SET(self->masked_name);
+    PyObject *masked = array && is_mask ? Py_XNewRef(PyDict_GetItemWithError(feed, self->masked_name)) : NULL;
+    PyObject *key = array && (masked || !is_mask) ? read_input(array, masked, batch) : NULL;
     PyObject *table = key && self->by_shape && PyDict_Check(self->by_shape) ? self->by_shape : NULL;
     PyObject *found = table ? Py_XNewRef(PyDict_GetItemWithError(table, key)) : NULL;
     if (found && PyTuple_Check(found) && PyTuple_GET_SIZE(found) == KNOWN_FIELDS) {
         PyObject **row = &PyTuple_GET_ITEM(found, 0);
-        double more = self->is_mask ? batch->tokens - PyFloat_AsDouble(row[KNOWN_TOKENS]) : 0;
+        double more = is_mask ? batch->tokens - PyFloat_AsDouble(row[KNOWN_TOKENS]) : 0;
         batch->flops = PyFloat_AsDouble(row[KNOWN_FLOPS]), batch->bytes = PyFloat_AsDouble(row[KNOWN_BYTES]);
         if (more) batch->flops += more * PyFloat_AsDouble(row[TOKENS_FLOPS]);
         if (more) batch->bytes += more * PyFloat_AsDouble(row[TOKENS_BYTES]);
@@ -75,6 +86,7 @@ HOT static bool find_batch(KnownBatches *self, PyObject *feed, struct batch *bat
     }
     Py_XDECREF(found);
     Py_XDECREF(key);
+    Py_XDECREF(masked);
     Py_XDECREF(array);
     return batch->counter;
 }
@@ -119,7 +131,7 @@ HOT static PyObject *run_in_step(KnownBatches *known, Step *step, const struct b
 HOT static PyObject *run_known(PyObject *kept, PyObject *const *args, Py_ssize_t count) {
     int64_t since_ns = now();
     PyObject **given = &PyTuple_GET_ITEM(kept, 0), *result = NULL;
-    struct batch batch;
+    struct batch batch = {0};
     Step *step = NULL;
     KnownBatches *known = find_run(given, args, count, &batch);
     if (!known && PyErr_Occurred()) {

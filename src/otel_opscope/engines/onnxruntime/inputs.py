@@ -13,6 +13,7 @@ from otel_opscope.ops.step_cost import causal_work
 
 _TEXT = ("decoder_input_ids", "input_ids", "input_ids:0", "inputs_embeds")
 _MASKS = ("attention_mask", "attention_mask:0", "input_mask", "input_mask:0")
+_ALL_MASKS = (*_MASKS, "decoder_attention_mask")
 _CACHE = re.compile("past|present")
 # These have sizes that follow from the text's and the mask's.
 _BESIDE_TEXT = re.compile("token_type_ids|segment_ids|position_ids|cache_position|use_cache_branch")
@@ -54,7 +55,7 @@ class Inputs:
         cache = [name for name in names if _CACHE.match(name)]
         own_cache = [name for name in cache if "encoder" not in name and "cross" not in name]
         self._text = next((name for name in _TEXT if name in names), None)
-        masks = ("decoder_attention_mask",) if self._text == _TEXT[0] else _MASKS
+        masks = _ALL_MASKS[-1:] if self._text == _TEXT[0] else _MASKS
         self._mask = next((name for name in masks if name in names), None)
         self._past = own_cache[0] if own_cache else None
         self._generates = bool(cache) or any(_CACHE.match(each.name) for each in outputs)
@@ -65,7 +66,8 @@ class Inputs:
             names += [name for name in cache if name not in own_cache][:1]
         self._others = names
         is_encoder = self._text and not (self._generates or self._is_encoded or names)
-        self.has_mask = bool(self._text and self._mask)
+        self.masked = self._text if self._mask else None
+        """The input that it has a mask for."""
         self.telling = self._mask or "" if is_encoder else ""
         """The input whose shape, and count of tokens if it is a mask, say all that there is."""
         if not self._text and len(names) == 1:
@@ -100,6 +102,10 @@ class Inputs:
                 return shape[-1], rows * shape[-1], rows * width, None
             if mask is None:
                 return shape[1], None, None, None
+        if len(mask) != rows:  # one row may stand for all
+            if len(mask) != 1:
+                return mask.shape[1], None, None, None
+            mask = numpy.broadcast_to(mask, (rows, mask.shape[1]))
         length, keys = mask.shape[1], int(_count_nonzero(mask))
         if keys == rows * length:
             return length, keys, rows * width, None
@@ -110,6 +116,13 @@ class Inputs:
 
 # numpy's public function takes several times as long to reach this.
 _count_nonzero = (getattr(numpy, "_core", None) or numpy.core).multiarray.count_nonzero
+
+
+def as_bound(name: str, value: Any) -> Any:
+    """An input as a binding holds it. That copies an array which is not contiguous, so later
+    changes to such a mask are not run."""
+    is_copied = name in _ALL_MASKS and type(value) is numpy.ndarray and not value.flags.c_contiguous
+    return value.copy() if is_copied else value
 
 
 def _shape(value: Any) -> tuple[int, ...]:

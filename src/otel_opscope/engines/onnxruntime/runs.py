@@ -62,7 +62,7 @@ class InstrumentedSession(KnownBatches):
         self.known, self.costs = RunCosts(), StepCosts()
         # With these, the first two terms of a charge are its FLOPs and bytes.
         self.costs.set_linear((0, 1, 0, 0, 0, 0, 0), (0, 0, 1, 0, 0, 0, 0), 0)
-        self.input_name, self.is_mask = self.inputs.telling, self.inputs.has_mask
+        self.input_name, self.masked_name = self.inputs.telling, self.inputs.masked
         self.by_shape, self.until_chore_ns = {}, until_emptying_ns()
         self.debt_ns = -_CREDIT_NS
         """How long runs without a cost must yet take, to pay for those that we learnt from."""
@@ -115,13 +115,14 @@ class InstrumentedSession(KnownBatches):
         if type(telling) is not ndarray or not self.pool.is_settled:
             return
         rows_and_width = (batch.counts[0], *batch.sizes[1:2])
-        if self.is_mask and (telling.shape != rows_and_width or telling.dtype.kind not in "biu"):
+        is_mask = self.masked_name is not None
+        if is_mask and (telling.shape != rows_and_width or telling.dtype.kind not in "biu"):
             return
         cost: FlopsAndBytes | None = (-1, -1)  # unknown
         fuller = cost
         if not self.why_no_bricks and self.known.can_learn(batch.family):
             cost = self.known[batch.family, batch.sizes]
-            fuller = self.known[batch.family, batch.sizes_with_tokens(1)] if self.is_mask else None
+            fuller = self.known[batch.family, batch.sizes_with_tokens(1)] if is_mask else None
         if cost:
             if len(by_shape) >= MAX_KEPT:
                 by_shape.clear()
@@ -278,7 +279,7 @@ class Run:
             if error is None:
                 step.end(rows, context, read, written, padding_tokens=self._batch.padding)
             else:
-                step.end(rows, error=error)
+                step.end(error=error)
         elif error is None and read is not None:
             step.imply_tokens(read, written or 0)
 

@@ -33,7 +33,7 @@ from otel_opscope.engines.interface import (
     patch_lock,
 )
 from otel_opscope.engines.onnxruntime.bridge import TINY_MODEL
-from otel_opscope.engines.onnxruntime.inputs import Shaped
+from otel_opscope.engines.onnxruntime.inputs import Shaped, as_bound
 from otel_opscope.engines.onnxruntime.runs import InstrumentedSession, Run, follow_cache
 
 Feed = Callable[[tuple[Any, ...]], Mapping[str, Any]]
@@ -239,7 +239,7 @@ def _noting(binding: type, name: str) -> Callable[..., Any]:
             if not args:
                 _bound.pop(native, None)
             else:  # a name, and then a value or else a device, a type, a shape and a pointer
-                value = args[1] if len(args) == 2 else Shaped(tuple(args[3]))
+                value = as_bound(*args) if len(args) == 2 else Shaped(tuple(args[3]))
                 _bound.setdefault(native, {})[args[0]] = value
         except Exception as error:
             fault(error)

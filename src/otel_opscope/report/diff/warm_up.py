@@ -1,9 +1,17 @@
 """Takes warm-up out of a run: its compiling, and its slowest step if that looks cold."""
 
+from bisect import bisect_left
+from collections import Counter
 from dataclasses import replace
 from math import sqrt
 
-from otel_opscope.data.distribution import Distribution, Spread, bound_seconds
+from otel_opscope.data.distribution import (
+    BOUNDS_NS,
+    FIRST_BUCKET,
+    Distribution,
+    Spread,
+    bound_seconds,
+)
 from otel_opscope.data.profile import Aggregates
 from otel_opscope.data.rows import BrickRow, StepRow
 from otel_opscope.data.vocabulary import COMPILING_BRICK
@@ -68,11 +76,14 @@ def without_compiling(profile: Aggregates) -> tuple[Aggregates, int]:
         durations, left_out_ns = steps.duration, left_out_ns + brick.total_ns
         for _ in range(slow):
             durations = _without_slowest(durations, brick.total_ns // slow)
+        first_ns = max(0, steps.first_ns - brick.first.total_ns)
+        if steps.first_steps == brick.first.steps == 1:  # it may be cold for other reasons too
+            durations = _with_slowest(durations, first_ns)
         rows[steps.labels] = replace(
             steps,
             duration=durations,
             represented_ns=max(0, steps.represented_ns - brick.total_ns),
-            first_ns=max(0, steps.first_ns - brick.first.total_ns),
+            first_ns=first_ns,
         )
     return replace(profile, steps=(*rows.values(),), bricks=(*bricks,)), left_out_ns
 
@@ -119,3 +130,13 @@ def _without_slowest(durations: Distribution, extra_ns: int) -> Distribution:
     buckets = tuple(pair for pair in counts.items() if pair[1])
     most_ns = min(durations.max_ns or 0, round(1e9 * bound_seconds(buckets[-1][0])))
     return Distribution(durations.count, total_ns, durations.min_ns, most_ns, buckets)
+
+
+def _with_slowest(durations: Distribution, ns: int) -> Distribution:
+    """Takes back out of the fullest bucket a duration that is the slowest after all."""
+    if not durations.is_bucketed or ns <= (durations.max_ns or 0):
+        return durations
+    counts = Counter(dict(durations.buckets))
+    counts[max(counts, key=counts.__getitem__)] -= 1
+    counts[FIRST_BUCKET + bisect_left(BOUNDS_NS, ns)] += 1
+    return replace(durations, max_ns=ns, buckets=tuple(sorted((+counts).items())))

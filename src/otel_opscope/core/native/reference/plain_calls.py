@@ -67,8 +67,9 @@ class KnownBatches:
     """The batches of one model that C can count by itself, since one input tells all about them."""
 
     input_name: str
-    is_mask = False
-    """Whether that input is a mask of whole numbers, in which 0 is padding and the rest tokens."""
+    masked_name: str | None = None
+    """Set if that input is a mask of whole numbers, in which 0 is padding and the rest tokens. It
+    names the input that is masked, whose shape must begin with the mask's."""
     by_shape: dict[tuple[int, ...], tuple[Any, ...]]
     """For a shape of that input: the counter, rows and output tokens; one such batch's tokens,
     FLOPs and bytes; and the FLOPs and bytes of one more token, or NaN if those are not known."""
