@@ -196,7 +196,7 @@ def overhead(kind: str, threads: int, seconds: float) -> None:
     length, port = shortest_length(session := load(minilm(kind), threads, spins=False)), free_port()
     log = Ratio(0, 0, 0)
     if threads > 1:
-        log = pools_log_seconds(session, text(length, 1), threads, seconds / 8)
+        log = pools_log_seconds(session, text(length, 1), threads, seconds / 20)
     source = f"{_TAKE_TURNS}{kind, threads, length, seconds, port}"
     peaks = {f"OPSCOPE_{name.upper()}": str(each) for name, each in PEAKS.items()}
     with exporting():
@@ -381,7 +381,7 @@ def of_smollm(seconds: float) -> None:
         against_eager(session, feed, model.inner, partial(model, *given))
 
 
-OVERHEADS = {"float": ("float", 1, 60), "int8": ("int8", 1, 60), "pool": ("int8", 2, 80)}
+OVERHEADS = {"float": ("float", 1, 100), "int8": ("int8", 1, 100), "pool": ("int8", 2, 200)}
 BRICKS = {"minilm": of_minilm, "resnet": of_resnet, "smollm": of_smollm}
 
 

@@ -6,6 +6,7 @@ import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,6 +26,7 @@ from onnx_graphs import (
     transformer,
     transformer_flops,
 )
+from opentelemetry import context as otel_context
 
 import otel_opscope as opscope
 from otel_opscope.core.native import recorder
@@ -351,6 +353,37 @@ def test_a_request_gets_the_tokens_of_its_runs(live):
 
 
 @needs_profiler
+@pytest.mark.parametrize("alive", [1, 3, 20])
+def test_each_context_takes_its_own_plain_step(sampled, alive):
+    served = opscope.instrument(session(chain()))
+    feeds = {rows: {"x": random(rows, 8)} for rows in range(1, alive + 1)}
+    for turn in range(20):
+        contexts = {rows: Context() for rows in feeds}
+        for rows, context in contexts.items():
+            context.run(served.run, None, feeds[rows])
+        assert Context().run(opscope.take_step) is None
+        if turn % 2:  # or else the contexts end with their steps untaken
+            for rows, context in contexts.items():
+                assert context.run(opscope.take_step).sequences == rows
+    assert sampled.profile.steps[0].sequences == 20 * sum(feeds)
+
+
+def test_a_context_that_has_ended_is_not_held_through_its_trace(sampled):
+    served, feed, held = opscope.instrument(session(chain())), {"x": random(3, 8)}, []
+
+    def serve(context):
+        otel_context.attach(otel_context.set_value("task", context))
+        served.run(None, feed)
+
+    for _ in range(40):
+        held.append(weakref.ref(context := Context()))
+        context.run(serve, context)
+    del context
+    opscope.flush()
+    gc.collect()
+    assert [each() for each in held[20:]] == [None] * 20
+
+
 def test_threads_keep_their_bricks_apart(live):
     served = opscope.instrument(session(chain(3), threads=2))
     with ThreadPoolExecutor(4) as threads:

@@ -67,27 +67,76 @@ static int owns(Lane *lane) {
 
 static void note_inherited_step(void);
 
+/* A server makes a context for each request, and often all that we see of it is one plain step.
+ * It borrows one of these, which spares making a lane and a step and setting a variable. */
+static Lane *lent_lanes[8];
+
+static Lane **find_lent_lane(void) {
+    for (size_t at = 0; at < Py_ARRAY_LENGTH(lent_lanes); at++)
+        if (lent_lanes[at] && owns(lent_lanes[at])) return &lent_lanes[at];
+    return NULL;
+}
+
+/* A context that comes back keeps the lane that it borrowed. */
 static Lane *new_lane(void) {
     note_inherited_step();
     /* A finalizer that used a timer here would find the lane half made. */
     int was_collecting = PyGC_Disable();
-    Lane *lane = (Lane *)PyType_GenericAlloc(&LaneType, 0);
+    Lane **lent = find_lent_lane(), *lane = lent ? *lent : (Lane *)PyType_GenericAlloc(&LaneType, 0);
+    if (lent) *lent = NULL;
     PyObject *token = lane ? PyContextVar_Set(state.current_lane, (PyObject *)lane) : NULL;
-    if (token && !(lane->owner = PyWeakref_NewRef(PyThreadState_Get()->context, NULL)))
+    if (token && !lent && !(lane->owner = PyWeakref_NewRef(PyThreadState_Get()->context, NULL)))
         PyContextVar_Reset(state.current_lane, token);
     if (was_collecting) PyGC_Enable();
     Py_XDECREF(token);
-    if (lane && !lane->owner) Py_CLEAR(lane);
+    if (lane && !(token && lane->owner)) Py_CLEAR(lane);
+    return lane;
+}
+
+static inline bool is_free(Lane *lent) {
+    return !lent || (((PyWeakReference *)lent->owner)->wr_object == Py_None && Py_REFCNT(lent) == 1 &&
+                     (!lent->plain || lent->plain->is_sealed));
+}
+
+/* A lent lane outlives its borrower, so its step must hold neither a request nor the host's trace. */
+static inline bool is_in_request_or_trace(void) {
+    PyObject *request = NULL, *trace = NULL;
+    PyContextVar_Get(state.current_request, NULL, &request);
+    if (state.trace_variable) PyContextVar_Get(state.trace_variable, NULL, &trace);
+    bool is_in = request != Py_None || (trace && !(PyDict_Check(trace) && !PyDict_GET_SIZE(trace)));
+    Py_XDECREF(request);
+    Py_XDECREF(trace);
+    return is_in;
+}
+
+HOT static Lane *borrow_lane(void) {
+    PyObject *context = PyThreadState_Get()->context;
+    Lane **place = lent_lanes, **end = lent_lanes + Py_ARRAY_LENGTH(lent_lanes);
+    while (place < end && !is_free(*place)) place++;
+    if (place == end || !context || find_lent_lane() || is_in_request_or_trace()) return new_lane();
+    int was_collecting = PyGC_Disable();
+    PyObject *owner = PyWeakref_NewRef(context, NULL);
+    if (owner && !*place) *place = (Lane *)PyType_GenericAlloc(&LaneType, 0);
+    Lane *lane = owner ? (Lane *)Py_XNewRef(*place) : NULL;
+    if (lane) Py_XSETREF(lane->owner, Py_NewRef(owner));
+    if (was_collecting) PyGC_Enable();
+    if (lane) Py_CLEAR(lane->finished);
+    note_inherited_step();
+    Py_XDECREF(owner);
     return lane;
 }
 
 /* A new task copies its parent's variables, so a lane made in another context is not ours. */
-HOT static Lane *get_lane(void) {
+static inline Lane *own_lane_or(Lane *(*make)(void)) {
     Lane *lane;
     if (PyContextVar_Get(state.current_lane, NULL, (PyObject **)&lane) < 0) return NULL;
     if (lane && owns(lane)) return lane;
     Py_XDECREF(lane);
-    return new_lane();
+    return make();
+}
+
+HOT static Lane *get_lane(void) {
+    return own_lane_or(new_lane);
 }
 
 static int grow(Lane *lane) {

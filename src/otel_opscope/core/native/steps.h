@@ -599,7 +599,7 @@ HOT static int begin_plain(StepCounter *counter, PyObject *owner, int64_t since_
     if (!(state.enabled && scope && scope->is_live && scope->countdown > 1) || scope->spans_contexts)
         return 0;
     Py_INCREF(counter), Py_INCREF(owner); /* a finalizer may take them from the caller */
-    Lane *lane = get_lane();
+    Lane *lane = own_lane_or(borrow_lane);
     if (lane && !lane->depth && get_open_step(lane, &step) == 0 && !step &&
         (step = fresh_plain_step(lane, counter->step_type)) && take_requests(step, Py_None) == 0 &&
         open_step(step, counter, since_ns, UNKNOWN) == 0) {
