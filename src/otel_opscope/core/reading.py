@@ -127,7 +127,8 @@ def read_gauges(started_ns: int) -> Gauges:
         served = [each for each in ledger.activities.values() if each.has_had_requests]
         active, waiting = _reported("active"), _reported("waiting")
         queued = [each for each in served if each.model in waiting or each.model not in active]
-        peaks = [sums.peaks for sums in ledger.regions.values() if sums.peaks]
+        # By identity first, since hashing each series' would hold up the host for a millisecond.
+        peaks = [*{id(x.peaks): x.peaks for x in ledger.regions.values() if x.peaks}.values()]
         peaks += ledger.step_peaks
         if not peaks:
             finder = ledger.peak_finder

@@ -19,7 +19,9 @@ class Lifetime:
     def read(self, *, close_up: bool) -> Aggregates:
         """Reads the totals without the lock, which steps need. After a reset it tries again."""
         for _ in range(_TRIES):
-            retired, profile = self._retired, read_profile(close_up=close_up, pause=pauses())
+            retired, pause = self._retired, pauses()
+            profile = read_profile(close_up=close_up, pause=pause)
+            pause()  # or our last slice would run on into the caller's first
             with ledger.lock:
                 if retired is self._retired:
                     break

@@ -19,7 +19,7 @@ from otel_opscope.runtime.threads import cpu_ns
 MINUTE, LEAST_REFRESH_SECONDS = 60, 2
 _BUDGET_SHARE = 0.5
 # Enough to load the chart library and try each button. Past this, old answers are given again.
-_BURST_SECONDS = 0.5
+_BURST_SECONDS = 0.3
 # Accepting a request and sending the answer, which happen outside our timing.
 _REQUEST_SECONDS = 0.001
 _BASELINE_SPACING_SECONDS = 4
