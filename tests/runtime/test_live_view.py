@@ -71,9 +71,9 @@ def test_past_the_allowance_both_spans_come_from_the_latest_reading_and_say_its_
     assert (host.figures["made_unix_seconds"], host.figures["age_seconds"]) == (made, age)
 
 
-def test_any_number_of_eager_viewers_share_that_half_after_a_first_half_second():
+def test_any_number_of_eager_viewers_share_that_half_after_a_first_burst():
     host = Host(cost=0.05)
     for n in range(4000):
         host.now += 0.25
         host.view.json(recent=bool(n % 2))
-    assert host.spent == pytest.approx(0.5 + 1000 * 0.0025, abs=0.11)
+    assert host.spent == pytest.approx(0.3 + 1000 * 0.0025, abs=0.11)

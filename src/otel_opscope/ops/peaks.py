@@ -27,6 +27,8 @@ _DTYPE_ALIASES = {
     "fp4": "float4",
 }
 
+_shared_peaks = lru_cache(256)(Peaks)  # so that a reader can tell equal ones by identity
+
 
 @dataclass(frozen=True)
 class PeakFinder:
@@ -50,7 +52,7 @@ class PeakFinder:
         moved = self.bytes_per_second or (sheet.bytes_per_second if sheet else None)
         if not (flops or moved):
             return None
-        return Peaks(
+        return _shared_peaks(
             device,
             name,
             dtype,
