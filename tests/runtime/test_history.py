@@ -100,6 +100,23 @@ def test_a_fault_is_found_on_top_of_a_busy_hour(past):
     assert past.cause().name == "Sampling"
 
 
+@pytest.mark.parametrize(
+    ("earlier", "kind"),
+    [
+        ([(120, {"between": 30})], "load"),  # as slow, for another reason
+        ([(200, {"factor": 1.4}), (100, {"factor": 4, "batch": 8})], "load"),  # mostly light work
+        ([(120, {"factor": 4, "batch": 8})], "none"),
+    ],
+)
+def test_a_load_is_ordinary_only_if_most_of_the_past_had_as_much_work(past, earlier, kind):
+    past.serve(20)
+    for seconds, scene in earlier:
+        past.serve(seconds, **scene)
+    past.serve(8)
+    past.serve(12, factor=4, batch=8)
+    assert past.cause(12).kind == kind
+
+
 def test_uneven_traffic_is_no_incident(past):
     draw, kinds = random.Random(1), []
     for turn in range(100):

@@ -70,10 +70,16 @@ class Episode:
         return runs
 
     def familiarity(self) -> float:
-        """How long the model was about this slow before, over how long it was healthy."""
-        now_ns = self.window.pace.round_ns
-        alike = (x for x in self.earlier if _within(x.pace.round_ns, now_ns, 1 + LEAST_SLOWDOWN))
-        return sum(x.pace.ns for x in alike) / sum(x.pace.ns for x in self.healthy)
+        """How long the model was about this slow at this work before, over how long it was healthy.
+
+        If the work has changed, all its time at the old work counts as healthy, since a shared
+        machine may have given its best pace only briefly.
+        """
+        now, usual = self.window.pace, total(x.pace for x in self.healthy)
+        as_now = [x for x in self.earlier if _has_like_work(x.pace, now)]
+        alike = (x for x in as_now if _within(x.pace.round_ns, now.round_ns, 1 + LEAST_SLOWDOWN))
+        as_usual = {x for x in self.earlier if _has_like_work(x.pace, usual)}.difference(as_now)
+        return sum(x.pace.ns for x in alike) / sum(x.pace.ns for x in as_usual.union(self.healthy))
 
 
 def total(paces: Iterable[Pace]) -> Pace:
@@ -99,7 +105,7 @@ def find_episode(
         _deviation([each.pace.round_work or 1 for each in earlier]),
     )
     band = 1 + min(max(LEAST_SLOWDOWN, _DEVIATIONS * deviation), 1)
-    alike = (x for x in earlier if _within(x.pace.round_work, window.pace.round_work, _LIKE_LOAD))
+    alike = (x for x in earlier if _has_like_work(x.pace, window.pace))
     candidates = list(alike) if like_load else earlier
     if not candidates:
         return None
@@ -117,6 +123,10 @@ def _deviation(values: list[float]) -> float:
     """How much values vary from one to the next, as a share. Jumps in level count for little."""
     changes = sorted(abs(log(later / earlier)) for earlier, later in pairwise(values))
     return changes[len(changes) // 4] / _QUARTILE if len(changes) > 3 else 0
+
+
+def _has_like_work(first: Pace, second: Pace) -> bool:
+    return _within(first.round_work, second.round_work, _LIKE_LOAD)
 
 
 def _within(first: float, second: float, factor: float) -> bool:
