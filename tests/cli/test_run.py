@@ -346,12 +346,13 @@ def test_a_sigterm_during_the_last_handover_loses_nothing_and_still_ends_the_pro
         from work import *
         import signal
         from otel_opscope.runtime.tree import messages
-        send = messages.send
-        def signal_first(connection, handover):
-            if handover.is_last:
-                signal.raise_signal(signal.SIGTERM)
-                send(connection, handover)
-        messages.send = signal_first
+        framed = messages.framed
+        def signal_first(handover):
+            if not handover.is_last:
+                return b""
+            signal.raise_signal(signal.SIGTERM)
+            return framed(handover)
+        messages.framed = signal_first
         work(3)
     """
     with launch(source) as host:
@@ -364,12 +365,12 @@ def test_one_failed_handover_is_counted_and_loses_nothing(launch):
         from work import *
         import threading
         from otel_opscope.runtime.tree import messages
-        send, failed = messages.send, threading.Event()
+        framed, failed = messages.framed, threading.Event()
         def fail_once(*_):
-            messages.send = send
+            messages.framed = framed
             failed.set()
             raise MemoryError
-        messages.send = fail_once
+        messages.framed = fail_once
         work(1)
         failed.wait()
         work(2)

@@ -110,8 +110,8 @@ def test_a_fault_is_found_on_top_of_a_busy_hour(past):
 )
 def test_a_load_is_ordinary_only_if_most_of_the_past_had_as_much_work(past, earlier, kind):
     past.serve(20)
-    for seconds, scene in earlier:
-        past.serve(seconds, **scene)
+    for seconds, shape in earlier:
+        past.serve(seconds, **shape)
     past.serve(8)
     past.serve(12, factor=4, batch=8)
     assert past.cause(12).kind == kind

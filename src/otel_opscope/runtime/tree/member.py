@@ -11,6 +11,7 @@ from otel_opscope.core.guard import guarded
 from otel_opscope.core.ledger import ledger
 from otel_opscope.runtime.descriptors import is_shortage
 from otel_opscope.runtime.overhead import counted_as_overhead
+from otel_opscope.runtime.pauses import pauses
 from otel_opscope.runtime.recording.calls import Recording
 from otel_opscope.runtime.threads import background, cpu_ns
 from otel_opscope.runtime.tree import messages
@@ -140,7 +141,11 @@ class Member:
                 handover.recorded = self._recording.take() if self._recording else []
                 connection.settimeout(patience)
                 self._is_done = is_last
-                messages.send(connection, handover)
+                pause, frame = pauses(), messages.framed(handover)
+                pause()
+                # Freeing it takes a slice too. Later, the hub might take our core in that slice.
+                del handover
+                messages.send_framed(connection, frame)
                 self._overhead_ns = cpu_ns() - start_ns
         finally:
             self._sending.release()

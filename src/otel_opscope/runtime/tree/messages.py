@@ -84,10 +84,18 @@ def greet(connection: socket.socket, hub: HubAddress, purpose: bytes) -> None:
 
 
 def send(connection: socket.socket, message: object) -> None:
+    send_framed(connection, framed(message))
+
+
+def send_framed(connection: socket.socket, frame: bytes) -> None:
+    connection.sendall(frame, _NO_SIGPIPE)
+
+
+def framed(message: object) -> bytes:
     if isinstance(message, Handover):
         message = msgspec.structs.replace(message, profile=with_encoded_rows(message.profile))
     body = msgspec.json.encode(message)
-    connection.sendall(len(body).to_bytes(_LENGTH_BYTES, "big") + body, _NO_SIGPIPE)
+    return len(body).to_bytes(_LENGTH_BYTES, "big") + body
 
 
 def with_encoded_rows(profile: Aggregates) -> Aggregates:
