@@ -8,7 +8,6 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
@@ -33,7 +32,7 @@ _ports = itertools.cycle(random.SystemRandom().sample(range(20_000, 32_000), 12_
 def free_port():
     """One below the kernel's own range, from which it could go to others while a server loads."""
     for port in _ports:
-        with socket.socket() as probe, suppress(OSError):
+        with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
 

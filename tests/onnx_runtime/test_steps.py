@@ -352,7 +352,6 @@ def test_a_request_gets_the_tokens_of_its_runs(live):
     assert span.attributes["gen_ai.usage.input_tokens"] == 7
 
 
-@needs_profiler
 @pytest.mark.parametrize("alive", [1, 3, 20])
 def test_each_context_takes_its_own_plain_step(sampled, alive):
     served = opscope.instrument(session(chain()))
@@ -384,6 +383,7 @@ def test_a_context_that_has_ended_is_not_held_through_its_trace(sampled):
     assert [each() for each in held[20:]] == [None] * 20
 
 
+@needs_profiler
 def test_threads_keep_their_bricks_apart(live):
     served = opscope.instrument(session(chain(3), threads=2))
     with ThreadPoolExecutor(4) as threads:

@@ -13,7 +13,8 @@ from otel_opscope.ops.step_cost import causal_work
 
 _TEXT = ("decoder_input_ids", "input_ids", "input_ids:0", "inputs_embeds")
 _MASKS = ("attention_mask", "attention_mask:0", "input_mask", "input_mask:0")
-_ALL_MASKS = (*_MASKS, "decoder_attention_mask")
+_DECODER_MASKS = ("decoder_attention_mask",)
+_ALL_MASKS = _MASKS + _DECODER_MASKS
 _CACHE = re.compile("past|present")
 # These have sizes that follow from the text's and the mask's.
 _BESIDE_TEXT = re.compile("token_type_ids|segment_ids|position_ids|cache_position|use_cache_branch")
@@ -55,7 +56,7 @@ class Inputs:
         cache = [name for name in names if _CACHE.match(name)]
         own_cache = [name for name in cache if "encoder" not in name and "cross" not in name]
         self._text = next((name for name in _TEXT if name in names), None)
-        masks = _ALL_MASKS[-1:] if self._text == _TEXT[0] else _MASKS
+        masks = _DECODER_MASKS if self._text == _TEXT[0] else _MASKS
         self._mask = next((name for name in masks if name in names), None)
         self._past = own_cache[0] if own_cache else None
         self._generates = bool(cache) or any(_CACHE.match(each.name) for each in outputs)
